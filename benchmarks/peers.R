@@ -1,0 +1,128 @@
+# Time one job in the R tools and write the outcome as JSON.
+#
+# Rscript peers.R installed OUT
+# Rscript peers.R SIMULATOR SUMMARISER WORKLOAD DATA COUNT CORES REPEATS EDGES OUT
+#
+# SUMMARISER is "none" to time the simulation alone. With REPEATS 0 the job runs once and nothing
+# else does, so that the caller can time the whole process.
+
+arguments <- commandArgs(trailingOnly = TRUE)
+write_result <- function(x) jsonlite::write_json(x, tail(arguments, 1), auto_unbox = TRUE, digits = NA)
+
+if (arguments[1] == "installed") {
+  present <- Filter(function(p) nzchar(system.file(package = p)), c("mrgsolve", "rxode2", "tidyvpc", "vpc"))
+  write_result(sapply(present, function(p) as.character(packageVersion(p)), simplify = FALSE))
+  quit()
+}
+
+workload <- arguments[3]
+records <- read.csv(arguments[4], na.strings = ".")
+count <- as.integer(arguments[5])
+cores <- as.integer(arguments[6])
+repeats <- as.integer(arguments[7])
+edges <- as.numeric(strsplit(arguments[8], ",")[[1]])
+observed <- records[records$EVID == 0, c("ID", "TIME", "DV")]
+design <- records[names(records) != "DV"]
+
+equations <- list(
+  trough = c(CL = "4*exp(E1)", V = "30*exp(E2)"),
+  oral = c(CL = "4*pow(WT/70, 0.75)*exp(E1)", V2 = "30*WT/70*exp(E2)", KA = "1.2*exp(E3)", Q = "6", V3 = "60"),
+  ragged = c(CL = "4*pow(WT/70, 0.75)*exp(E1)", V1 = "30*WT/70*exp(E2)", Q = "6*exp(E3)", V2 = "60")
+)[[workload]]
+
+# Each simulator returns $replicates(), all values in replicate order, and $pred().
+with_mrgsolve <- function() {
+  compartments <- c(trough = "CENT", oral = "GUT CENT PERIPH", ragged = "CENT PERIPH")[[workload]]
+  code <- c(
+    "$PARAM WT = 70",
+    sprintf('$PKMODEL cmt = "%s", depot = %s', compartments, workload == "oral"),
+    "$OMEGA @labels E1 E2 E3", "0.09 0.04 0.16",
+    "$SIGMA 0.04 0.01",
+    "$MAIN", sprintf("double %s = %s;", names(equations), equations),
+    sprintf("$TABLE capture Y = CENT/%s*(1 + EPS(1)) + EPS(2);", names(equations)[2])
+  )
+  model <- mrgsolve::mcode(workload, paste(code, collapse = "\n"), quiet = TRUE)
+  model <- mrgsolve::update(model, outvars = "Y")
+  run <- function(model, data) mrgsolve::mrgsim_d(model, data, obsonly = TRUE, recsort = 3, output = "df")$Y
+  # Several replicates in one call spare small studies R's overhead for each call.
+  batch <- max(1, 20000 %/% nrow(design))
+  copies <- design[rep(seq_len(nrow(design)), batch), ]
+  copies$ID <- copies$ID + rep(seq_len(batch) - 1, each = nrow(design)) * max(design$ID)
+  share <- function(n) {
+    values <- lapply(seq_len(n %/% batch), function(i) run(model, copies))
+    if (n %% batch > 0) values <- c(values, list(run(model, head(copies, n %% batch * nrow(design)))))
+    unlist(values)
+  }
+  list(
+    replicates = function() {
+      shares <- lengths(parallel::splitIndices(count, cores))
+      unlist(parallel::mclapply(shares, share, mc.cores = cores))
+    },
+    pred = function() run(mrgsolve::zero_re(model), design)
+  )
+}
+
+with_rxode2 <- function() {
+  model <- rxode2::rxode2(paste(
+    c(sprintf("%s = %s", names(equations), equations), "Y = linCmt()*(1 + P) + A"),
+    collapse = "\n"
+  ))
+  diagonal <- function(v) matrix(diag(v), length(v), dimnames = list(names(v), names(v)))
+  run <- function(...) {
+    rxode2::rxSolve(
+      model, events = design, covsInterpolation = "nocb", addDosing = FALSE, cores = cores,
+      returnType = "data.frame", ...
+    )$Y
+  }
+  list(
+    replicates = function() {
+      run(omega = diagonal(c(E1 = 0.09, E2 = 0.04, E3 = 0.16)), sigma = diagonal(c(P = 0.04, A = 0.01)), nStud = count)
+    },
+    pred = function() run(params = c(E1 = 0, E2 = 0, E3 = 0, P = 0, A = 0))
+  )
+}
+
+# Each summariser returns the observed percentiles and the replicates' median ones, bin by bin.
+with_tidyvpc <- function(observed, simulated) {
+  data.table::setDTthreads(cores)
+  result <- tidyvpc::observed(observed, x = TIME, y = DV) |>
+    tidyvpc::simulated(simulated, y = DV) |>
+    tidyvpc::binning(bin = "breaks", breaks = edges) |>
+    tidyvpc::predcorrect(pred = PRED) |>
+    tidyvpc::vpcstats()
+  table <- result$stats[order(result$stats$xbin, result$stats$qname), ]
+  list(observed = table$y, median = table$md)
+}
+
+with_vpc <- function(observed, simulated) {
+  result <- vpc::vpc(
+    sim = as.data.frame(simulated), obs = observed, bins = edges, pred_corr = TRUE, ci = c(0.025, 0.975),
+    vpcdb = TRUE
+  )
+  list(
+    observed = c(t(result$aggr_obs[c("obs5", "obs50", "obs95")])),
+    median = c(t(result$vpc_dat[c("q5.med", "q50.med", "q95.med")]))
+  )
+}
+
+simulator <- get(paste0("with_", arguments[1]))()
+job <- simulator$replicates
+if (arguments[2] != "none") {
+  job <- function() {
+    observed$PRED <- simulator$pred()
+    simulated <- data.table::setDT(lapply(observed[c("ID", "TIME", "PRED")], rep, count))
+    data.table::set(simulated, j = "DV", value = simulator$replicates())
+    get(paste0("with_", arguments[2]))(observed, simulated)
+  }
+}
+
+set.seed(1, kind = "L'Ecuyer-CMRG")
+if (repeats == 0) {
+  invisible(job())
+  quit()
+}
+pred <- simulator$pred()
+seconds <- numeric(repeats)
+for (i in seq_len(repeats)) seconds[i] <- system.time(value <- job())[["elapsed"]]
+if (arguments[2] == "none") value <- list(mean = mean(value), sd = sd(value), size = length(value))
+write_result(c(list(seconds = min(seconds), pred = pred), value))

@@ -1,0 +1,3 @@
+from jaxvpc.cli import app
+
+app(prog_name="jaxvpc")

@@ -1,0 +1,1 @@
+"""Reading, validation, event expansion, binning and packing, on the host."""

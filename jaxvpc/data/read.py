@@ -1,0 +1,72 @@
+"""From a file or a DataFrame to a ``Study``."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import get_args
+
+import pandas as pd
+
+from jaxvpc.data.cells import Decimal
+from jaxvpc.data.censoring import has_value, read_flags, read_measurements
+from jaxvpc.data.events import dose_history, expand
+from jaxvpc.data.records import RepeatedIds, drop_commented, group_subjects, read_records
+from jaxvpc.data.study import Design, Study
+from jaxvpc.data.table import build_table, canonical
+from jaxvpc.data.text import read_cells
+from jaxvpc.errors import require_choice
+
+
+def read_study(
+    source: str | os.PathLike[str] | pd.DataFrame,
+    *,
+    columns: Mapping[str, str] | None = None,
+    lloq: float | str | None = None,
+    uloq: float | str | None = None,
+    repeated_ids: RepeatedIds = "refuse",
+    decimal: Decimal | None = None,
+    comments: str | None = None,
+    encoding: str = "utf-8-sig",
+) -> Study:
+    """Read and validate NONMEM-style event records.
+
+    Args:
+        source: A delimited text file, or a DataFrame.
+        columns: The source's names for standard columns, as in ``{"ID": "Subject", "DV": "conc"}``.
+        lloq: The lower limit of quantification, or the column that holds it. By default, the column LLOQ.
+        uloq: Likewise for the upper limit.
+        repeated_ids: What an ID that returns after other subjects means: a new subject (``"separate"``)
+            or the same one (``"merge"``).
+        decimal: The decimal mark, for data that leave it in doubt.
+        comments: The characters that comment out a line, for a file that leaves it in doubt.
+        encoding: The file's encoding.
+
+    Raises:
+        StudyError: For any row that cannot be used as written, with its line, ID, value and remedy.
+    """
+    require_choice("repeated_ids", repeated_ids, get_args(RepeatedIds))
+    require_choice("decimal", decimal, (None, *get_args(Decimal)))
+    columns = {canonical(standard): canonical(own) for standard, own in (columns or {}).items()}
+    if isinstance(source, pd.DataFrame):
+        named = [name for name in source.index.names if name is not None and name not in source.columns]
+        raw = source.reset_index(named) if named else source
+        table = build_table(raw, source="the DataFrame", unit="row", columns=columns, decimal=decimal)
+    else:
+        path = Path(source).expanduser()
+        keys = columns.get("ID", "ID"), columns.get("TIME", "TIME")
+        raw, notes = read_cells(path, keys=keys, encoding=encoding, comments=comments)
+        table = build_table(raw, source=path.name, unit="line", columns=columns, decimal=decimal, notes=notes)
+
+    table = group_subjects(drop_commented(table), repeated_ids)
+    flags = read_flags(table)
+    records, table = read_records(table, has_value(table, flags))
+    dv, censored, limits = read_measurements(table, flags, records.observed, lloq=lloq, uloq=uloq)
+    table = table.note(
+        (flags.side != 0) & (records.evid == 0) & ~records.observed, "Censored, and left out by MDV 1"
+    )
+    events = expand(records, table)
+    derived = dict(zip(("TAD", "DOSE_NUMBER"), dose_history(records, events), strict=True))
+    table = table.assign(**{name: values for name, values in derived.items() if name not in table.frame})
+    for values in (dv, censored):
+        values.setflags(write=False)
+    return Study(Design(table, records, events, limits), dv, censored)

@@ -1,0 +1,221 @@
+"""The fewest steps that take a model through a design.
+
+A *regime* is a run of one subject's records on which the covariates that the model reads are constant.
+A *step* is a moment at which something changes: a dose starts, an infusion ends, or a regime ends.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from jaxvpc.data.events import MAX_DOSES, next_marked, repeat_index
+from jaxvpc.data.records import MODELLED_DURATION, MODELLED_RATE, Records, starts
+from jaxvpc.data.study import Design
+from jaxvpc.errors import listing
+
+SPARE_OVERLAP = 2
+_SHORTEST_FOLD = 4
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a model asks of a design."""
+
+    covariates: tuple[str, ...]
+    compartments: int
+    modifiers: frozenset[tuple[str, int]]
+    """The ``Dosing`` fields that are set, each with its compartment."""
+    overlap: tuple[tuple[int, int], ...]
+
+    def modifies(self, name: str, compartment: Int[np.ndarray, " dose"]) -> Bool[np.ndarray, " dose"]:
+        return np.isin(compartment, [number for field, number in self.modifiers if field == name])
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    events: pd.DataFrame
+    """Steps and samples in order. The columns are described in ``_timeline``."""
+    regime: Int[np.ndarray, " record"]
+    regime_subject: Int[np.ndarray, " regime"]
+    regime_covariates: dict[str, Float[np.ndarray, " regime"]]
+    floating: bool
+    """The model's parameters move some steps in time, so their order is settled on the device."""
+
+
+def make_schedule(design: Design, needs: Needs) -> Schedule:
+    records = design.records
+    _check_fit(design, needs)
+    covariates = {name: design.table.complete(name, "by the model") for name in needs.covariates}
+    changes = np.any([starts(values) for values in (records.subject, *covariates.values())], axis=0)
+    regime = np.cumsum(changes) - 1
+
+    timed = records.amount > 0
+    lagged = timed & needs.modifies("lag", records.compartment)
+    stretched = (records.rate > 0) & needs.modifies("bioavailability", records.compartment)
+    moving = lagged | (timed & ((records.rate < 0) | stretched))
+    floating = bool(moving.any())
+    duration = records.amount / np.where(records.rate > 0, records.rate, np.inf)
+
+    events = _until_last_sample(_timeline(design, regime))
+    if not floating:
+        events = _fold_regular_doses(events, records, duration)
+    events = _add_late_starts(events, lagged, _overlap(design, needs, duration, moving))
+    events = _add_infusion_ends(events, records, None if floating else duration)
+    return Schedule(
+        _mark_steps(events, floating),
+        regime,
+        records.subject[changes],
+        {name: values[changes] for name, values in covariates.items()},
+        floating,
+    )
+
+
+def _check_fit(design: Design, needs: Needs) -> None:
+    table, records = design.table, design.records
+    compartment = records.compartment
+    table.refuse(
+        compartment > needs.compartments,
+        lambda i: (
+            f"the dose goes into compartment {compartment[i]}, and the model has {needs.compartments}. "
+            "With ka= compartment 1 is the depot and 2 is central; without it 1 is central."
+        ),
+    )
+    for code, name in ((MODELLED_RATE, "rate"), (MODELLED_DURATION, "duration")):
+        table.refuse(
+            (records.rate == code) & ~needs.modifies(name, compartment),
+            lambda i, code=code, name=name: (  # type: ignore[misc]
+                f"RATE is {code}, which leaves the {name} to the model, and the model gives none. "
+                f"Add dosing={{{compartment[i]}: Dosing({name}=...)}}."
+            ),
+        )
+    samples = design.observations
+    name = "DVID" if "DVID" in samples.frame else "CMT"
+    if name in samples.frame:
+        labels = samples.frame[name]
+        named = labels.notna() & (labels != 0)
+        distinct = labels[named].unique()
+        samples.refuse(
+            (named & ~labels.isin(distinct[:1])).to_numpy(bool),
+            lambda _: (
+                f"the observations have {name} {listing(distinct)}, and the model predicts one endpoint. "
+                f"Set MDV to 1 on the other endpoints' rows, or give all the same {name} if they are one."
+            ),
+        )
+
+
+def _timeline(design: Design, regime: Int[np.ndarray, " record"]) -> pd.DataFrame:
+    records, (record, time, implied) = design.records, design.events
+    regime_ends = np.roll(starts(regime) & ~starts(records.segment), -1)
+    return pd.DataFrame(
+        {
+            "record": record,
+            "segment": records.segment[record],
+            "time": time,
+            # The record at the end of an interval governs it.
+            "regime": regime[record[next_marked(~implied)]],
+            "sample": records.observed[record],
+            "boundary": regime_ends[record] & ~implied,
+            "start": records.amount[record] > 0,
+            "end": False,
+            "movable": False,
+            # The number of earlier doses, one interval apart, whose remains are added in closed form.
+            "history": np.where((records.steady[record] > 0) & ~implied, np.inf, 0.0),
+            # Of the earlier doses at steady state, how many may yet have to start or end ...
+            "overlap": 0,
+            # ... and, on their own rows, how many intervals back they were given.
+            "back": 0,
+        }
+    )
+
+
+def _until_last_sample(events: pd.DataFrame) -> pd.DataFrame:
+    sample, segment = events["sample"].to_numpy(), events["segment"].to_numpy()
+    upcoming = next_marked(sample)
+    return events[sample[upcoming] & (segment[upcoming] == segment)].reset_index(drop=True)
+
+
+def _fold_regular_doses(
+    events: pd.DataFrame, records: Records, duration: Float[np.ndarray, " record"]
+) -> pd.DataFrame:
+    """Replace each run of ADDL doses that no sample interrupts by its last dose and a count."""
+    record = events["record"].to_numpy()
+    foldable = events["start"] & (events["history"] == 0) & (duration <= records.interval)[record]
+    stops = (events["sample"] | events["boundary"]).cumsum()
+    runs = events[foldable].groupby([record[foldable], stops[foldable]], sort=False)
+    before, after = (runs.cumcount(ascending=up).reindex(events.index, fill_value=0) for up in (True, False))
+    folded = before + after + 1 >= _SHORTEST_FOLD
+    return events.assign(
+        start=events["start"] & ~(folded & (after > 0)),
+        history=events["history"].mask(folded & (after == 0), before),
+    )
+
+
+def _overlap(
+    design: Design, needs: Needs, duration: Float[np.ndarray, " record"], moving: Bool[np.ndarray, " record"]
+) -> Int[np.ndarray, " record"]:
+    """For each steady-state record, how many earlier doses may not have run their course."""
+    records = design.records
+    periodic = (records.steady > 0) & (records.amount > 0)
+    cycles = duration / np.where(periodic, records.interval, np.inf)
+    overlap = np.where(moving, np.floor(2 * cycles) + SPARE_OVERLAP, np.maximum(np.ceil(cycles) - 1, 0))
+    for compartment, given in needs.overlap:
+        overlap[moving & (records.compartment == compartment)] = given
+    overlap *= periodic
+    design.table.refuse(
+        (np.cumsum(overlap) > MAX_DOSES) & periodic,
+        lambda i: (
+            f"{overlap[i]:,.0f} infusions overlap at this steady state, which takes the study past "
+            f"{MAX_DOSES:,} doses. Check AMT, RATE and II."
+        ),
+    )
+    return overlap.astype(int)
+
+
+def _satellites(parents: pd.DataFrame, **columns: object) -> pd.DataFrame:
+    """Rows that belong to the same dose as their parents, and do nothing else."""
+    blank = {"sample": False, "boundary": False, "start": False, "history": 0.0, "movable": True}
+    return parents.assign(**(blank | columns))  # type: ignore[arg-type]
+
+
+def _add_late_starts(
+    events: pd.DataFrame, lagged: Bool[np.ndarray, " record"], overlap: Int[np.ndarray, " record"]
+) -> pd.DataFrame:
+    """Give lagged doses, and the unfinished doses of a steady state, rows of their own."""
+    record = events["record"].to_numpy()
+    late = events["start"] & lagged[record]
+    counts = np.where(np.isinf(events["history"]), overlap[record], 0)
+    parent, back = repeat_index(counts)
+    parts = [
+        events.assign(start=events["start"] & ~late, overlap=counts),
+        _satellites(events.iloc[parent], start=True, back=back),
+        _satellites(events[late], start=True),
+    ]
+    return pd.concat(parts).sort_index(kind="stable").reset_index(drop=True)
+
+
+def _add_infusion_ends(
+    events: pd.DataFrame, records: Records, duration: Float[np.ndarray, " record"] | None
+) -> pd.DataFrame:
+    """Without ``duration`` the ends stay at their doses' times, for the device to move."""
+    ends = _satellites(events[events["start"] & (records.rate != 0)[events["record"]]], end=True)
+    if duration is not None:
+        record = ends["record"].to_numpy()
+        ends["time"] += np.maximum(duration[record] - ends["back"] * records.interval[record], 0)
+    events = pd.concat([events, ends])
+    events = events.iloc[np.lexsort((events["time"], events["segment"]))]
+    if duration is None:
+        return events.reset_index(drop=True)
+    regime = events["regime"].to_numpy()[next_marked(~events["end"].to_numpy())]
+    return _until_last_sample(events.assign(regime=regime))
+
+
+def _mark_steps(events: pd.DataFrame, floating: bool) -> pd.DataFrame:
+    """Samples are read off the latest step, unless stopping at each is needed or costs less."""
+    step = events["start"] | events["end"] | events["boundary"] | (events["history"] > 0)
+    between = (events["sample"] & ~step).sum()
+    if floating or between < events["sample"].sum() / 2:
+        step |= events["sample"]
+    events = events.assign(step=step)[step | events["sample"]]
+    return events.assign(step=events["step"] | starts(events["segment"].to_numpy())).reset_index(drop=True)

@@ -1,0 +1,128 @@
+"""A validated study: its design, and its observations on one record axis."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import pandas as pd
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jaxvpc.data.censoring import ABOVE, BELOW, Limits
+from jaxvpc.data.events import Events
+from jaxvpc.data.records import Records
+from jaxvpc.data.table import Table
+from jaxvpc.errors import StudyError
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """Everything about a study but its measured values. It stays on the host, in float64."""
+
+    table: Table
+    records: Records
+    events: Events
+    limits: Limits
+    prepared: dict[Any, Any] = field(default_factory=dict, repr=False)
+    """The schedules and plans that models have asked for."""
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(self.table.frame.columns)
+
+    @cached_property
+    def subjects(self) -> pd.Index:
+        return pd.Index(self.table.frame["ID"].unique(), name="ID")
+
+    @cached_property
+    def observations(self) -> Table:
+        return self.table.take(np.flatnonzero(self.records.observed))
+
+    @cached_property
+    def subject(self) -> Int[np.ndarray, " observation"]:
+        """Each observation's position in ``subjects``."""
+        return self.records.subject[self.records.observed]
+
+    @cached_property
+    def has_limits(self) -> bool:
+        return not np.isinf(self.limits).all()
+
+    def known_limits(self) -> Limits:
+        """The limits, for censoring other data by the rule that censored the observed data."""
+        self.observations.refuse(
+            np.isnan(self.limits).any(axis=0),
+            lambda _: (
+                "the limit of quantification differs between rows and is not stated on this one, so simulated "
+                "values cannot be censored alike. Add an LLOQ or ULOQ column."
+            ),
+        )
+        return self.limits
+
+
+class Study(eqx.Module):
+    """Doses, sampling times, covariates and observations, as ``read_study`` returns them.
+
+    Every array of predictions or simulated values has one entry for each row of ``observations``.
+    """
+
+    design: Design = eqx.field(static=True)
+    dv: Float[Array | np.ndarray, " observation"]
+    """The observed values: the limit where censored, and all NaN in a design without DV."""
+    censored: Int[Array | np.ndarray, " observation"]
+    """-1 below the lower limit, 1 above the upper, and otherwise 0."""
+
+    @property
+    def subjects(self) -> pd.Index:
+        """The ID labels, in the order of every per-subject array."""
+        return self.design.subjects
+
+    @property
+    def observations(self) -> pd.DataFrame:
+        """The table that names each entry of the record axis."""
+        frame = self.design.observations.frame.reset_index(drop=True).assign(DV=np.array(self.dv))
+        return frame.assign(CENS=-np.asarray(self.censored, int)) if self.design.has_limits else frame
+
+    @property
+    def records(self) -> pd.DataFrame:
+        """All rows, doses included, indexed by line number or as the DataFrame was."""
+        table, observed = self.design.table, self.design.records.observed
+        columns = {"DV": np.asarray(self.dv)}
+        if self.design.has_limits:
+            columns["CENS"] = -np.asarray(self.censored)
+        frame = table.frame.copy()
+        for name, values in columns.items():
+            column = table.numbers(name, rows=False, default=np.nan if name == "DV" else 0)
+            column[observed] = values
+            frame[name] = column
+        return frame
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the source held that was not used, with its lines."""
+        return self.design.table.notes
+
+    def with_observations(self, y: Float[ArrayLike, " observation"]) -> "Study":
+        """The same design with other observed values, censored at the study's limits. ``y`` may be traced."""
+        values: Any = y if isinstance(y, jax.core.Tracer) else np.array(y, float)
+        if values.shape != self.dv.shape:
+            raise StudyError(
+                f"The study has {len(self.dv):,} observations, and the new values have shape {values.shape}."
+            )
+        return Study(self.design, *censor(values, self.design.known_limits()))
+
+    def __repr__(self) -> str:
+        design = self.design
+        doses = int(design.records.dose.sum() + design.records.additional.sum())
+        sizes = f"{len(design.subjects):,} subjects, {len(design.subject):,} observations, {doses:,} doses"
+        return "\n  ".join([f"Study from {design.table.source}: {sizes}", *self.notes])
+
+
+def censor(y: Any, limits: Limits) -> tuple[Any, Any]:
+    """Values held to their limits, and the side that each is censored on. Takes NumPy or JAX arrays."""
+    xp = y.__array_namespace__()
+    lower, upper = (xp.broadcast_to(xp.asarray(limit, dtype=y.dtype), y.shape) for limit in limits)
+    below, above = y < lower, y > upper
+    side = xp.where(below, np.int8(BELOW), xp.where(above, np.int8(ABOVE), np.int8(0)))
+    return xp.where(below, lower, xp.where(above, upper, y)), side

@@ -1,0 +1,1 @@
+"""The population model: effects, residual error and prediction, in pure JAX."""

@@ -1,0 +1,1 @@
+"""Structural models and the dosing walk, in pure JAX."""

@@ -1,0 +1,90 @@
+"""Colours, panels and labels that all plots share."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+
+# From Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
+BLUE, VERMILION, GREEN, ORANGE = "#0072B2", "#D55E00", "#009E73", "#E69F00"
+INK, GREY = "#111111", "#777777"
+MAX_FACETS = 36
+
+
+def facets(count: int, ax: Any, heights: Sequence[float] = (3.6,)) -> tuple[Figure, np.ndarray]:
+    """Axes shaped (facet, tier): new ones with shared limits, or those given, a tier after another."""
+    tiers = len(heights)
+    if ax is not None:
+        axes = np.asarray(ax, object).ravel()
+        if len(axes) != count * tiers:
+            raise ValueError(f"This plot has {count * tiers} panels, and ax= holds {len(axes)}.")
+        for tier in axes.reshape(tiers, count):
+            for other in tier[1:]:
+                if not other.get_shared_y_axes().get_siblings(other)[1:]:
+                    other.sharey(tier[0])
+        return axes[0].get_figure(root=True), axes.reshape(tiers, count).T
+    if count > MAX_FACETS:
+        raise ValueError(
+            f"There are {count:,} panels, and one plot holds {MAX_FACETS}. Group the values first."
+        )
+    columns = count if count <= 3 else math.ceil(count**0.5)
+    rows = -(-count // columns)
+    figure, grid = plt.subplots(
+        rows * tiers,
+        columns,
+        figsize=(max(7.0, 3.7 * columns), sum(heights) * rows * (1 if rows == 1 else 0.8) + 1.5),
+        height_ratios=list(heights) * rows,
+        squeeze=False,
+        layout="constrained",
+    )
+    panels = grid.reshape(rows, tiers, columns).transpose(0, 2, 1).reshape(-1, tiers)
+    for spare in panels[count:].ravel():
+        spare.remove()
+    for stack in panels[:count]:
+        for tier, axes in enumerate(stack):
+            axes.spines[["top", "right"]].set_visible(False)
+            if axes is not panels[0, tier]:
+                axes.sharey(panels[0, tier])
+            if tier:
+                axes.sharex(stack[0])
+    return figure, panels[:count]
+
+
+def plain(text: object) -> str:
+    """Keep matplotlib from reading a user's dollar signs as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def log_scale(axes: Axes, which: str) -> None:
+    """A logarithmic axis, labelled with ordinary numbers."""
+    axes.set(**{f"{which}scale": "log"})
+    axis: Axis = getattr(axes, f"{which}axis")
+    axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+
+    def minor(value: float, _: int) -> str:
+        low, high = sorted(axis.get_view_interval())
+        leading = f"{value:.0e}"[0]
+        return f"{value:g}" if high < 5 * low or (high < 300 * low and leading in "25") else ""
+
+    axis.set_minor_formatter(ticker.FuncFormatter(minor))
+
+
+def annotate(figure: Figure, first: Axes, title: Sequence[str], handles: Sequence[Any], *, own: bool) -> None:
+    """The title and legend go around a figure of our own, and inside the first Axes of the user's."""
+    text = "\n".join(map(plain, title))
+    if own:
+        figure.suptitle(text, fontsize="medium")
+        if handles:
+            figure.legend(
+                handles=handles, loc="outside lower center", ncols=2, frameon=False, fontsize="small"
+            )
+    else:
+        first.set_title("\n".join(filter(None, [text, first.get_title()])), fontsize="small")
+        if handles:
+            first.legend(handles=handles, frameon=False, fontsize="x-small")

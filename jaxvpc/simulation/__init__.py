@@ -1,0 +1,1 @@
+"""Targets, replicates, and the host driver that runs them tile by tile."""

@@ -1,0 +1,50 @@
+"""One replicate as a pure function of its key."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Key
+
+from jaxvpc.arrays import as_float, stored
+from jaxvpc.data.plan import Plan
+from jaxvpc.data.study import Study
+from jaxvpc.model.model import Model
+from jaxvpc.model.planning import plan_for
+from jaxvpc.model.prediction import predict_columns
+from jaxvpc.model.random import as_key, fold_in
+from jaxvpc.simulation.targets import Target, resolve
+
+
+def simulate(
+    model: Model, study: Study, *, key: Array, target: Target | None = None
+) -> Float[Array, " observation"]:
+    """Simulate one data set, uncensored, under ``target`` (by default ``Population()``).
+
+    It works under ``jit``, ``vmap`` and ``grad``. A parameter outside its range gives NaN.
+    """
+    plan = plan_for(model, study, 1)
+    return _simulate(model, plan, resolve(target, model, study), as_key(key))
+
+
+@eqx.filter_jit
+def _simulate(model: Model, plan: Plan, target: Target, key: Key[Array, ""]) -> Float[Array, " observation"]:
+    return simulate_tile(model, plan, target, key[None])[0]
+
+
+def streams(keys: Key[Array, " replicate"]) -> tuple[Key[Array, " replicate"], Key[Array, " replicate"]]:
+    """Each replicate's keys for its effects and for its residuals."""
+    both = jax.vmap(fold_in, in_axes=(0, None))(keys, jnp.arange(2, dtype=jnp.uint32))
+    return both[:, 0], both[:, 1]
+
+
+def simulate_tile(
+    model: Model, plan: Plan, target: Target, keys: Key[Array, " replicate"]
+) -> Float[Array, "replicate observation"]:
+    """One data set for each key."""
+    model = as_float(model)
+    effect_keys, error_keys = streams(keys)
+    eta = stored(target.effects(model, effect_keys, plan.subjects))
+    prediction = stored(predict_columns(model, plan, eta).T)
+    return jax.vmap(model.error.sample)(
+        error_keys, jnp.broadcast_to(prediction, (len(keys), prediction.shape[1]))
+    )

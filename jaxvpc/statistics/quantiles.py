@@ -1,0 +1,81 @@
+"""Quantiles within bins, for NumPy and JAX arrays alike."""
+
+import itertools
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+Method = Literal["linear", "weibull"]
+Either = Array | np.ndarray
+
+
+def sort_within(
+    y: Float[Either, "replicate observation"], bounds: Int[np.ndarray, " bound"]
+) -> Float[Either, "replicate observation"]:
+    """Sort each stretch of columns between two bounds. A NumPy array is sorted in place."""
+    if isinstance(y, np.ndarray):
+        for start, stop in itertools.pairwise(bounds.tolist()):
+            y[:, start:stop].sort()
+        return y
+    label = np.repeat(np.arange(len(bounds) - 1, dtype=np.int32), np.diff(bounds))
+    return jax.lax.sort((jax.numpy.broadcast_to(label, y.shape), y), num_keys=2, is_stable=False)[1]
+
+
+def count_within(flags: Any, bounds: Int[np.ndarray, " bound"]) -> Int[Either, "replicate bin"]:
+    """How many flags are set in each stretch of columns. No stretch may be empty."""
+    if isinstance(flags, np.ndarray):
+        return np.add.reduceat(flags, bounds[:-1], axis=1, dtype=np.int32)
+    running = jax.numpy.cumulative_sum(flags, axis=1, dtype=np.int32, include_initial=True)
+    return jax.numpy.diff(running[:, bounds], axis=1)
+
+
+def sorted_quantiles(
+    y: Float[Either, "replicate observation"],
+    starts: Int[np.ndarray, " bin"],
+    counts: Int[Either, "#replicate bin"],
+    probabilities: Float[np.ndarray, " quantile"],
+    method: Method = "linear",
+) -> Float[Either, "replicate bin quantile"]:
+    """Quantiles of the ``counts`` sorted values from each start on: R's type 7 (linear) or 6 (Weibull).
+
+    A quantile of no values, or one that touches an infinite value, is NaN.
+    """
+    xp: Any = y.__array_namespace__()
+    lower, weight = _positions(counts, probabilities, method)
+    index = starts[None, :, None] + lower
+    shape = (len(y), *index.shape[1:])
+
+    def at(index: Any) -> Any:
+        return xp.take_along_axis(y, xp.broadcast_to(index, shape).reshape(len(y), -1), axis=1).reshape(shape)
+
+    low, high = at(index), at(index + (weight > 0).astype(index.dtype))
+    known = xp.isfinite(low) & xp.isfinite(high) & (counts[..., None] > 0)
+    low, high = xp.where(known, low, 0.0), xp.where(known, high, 0.0)
+    return xp.where(known, low + weight.astype(y.dtype) * (high - low), np.nan)
+
+
+def _positions(counts: Any, probabilities: np.ndarray, method: Method) -> tuple[Any, Any]:
+    """The zero-based order statistic at or below each quantile, and the weight of the next one."""
+    xp = counts.__array_namespace__()
+    n = counts[..., None].astype(float)
+    p = probabilities[None, None]
+    position = xp.clip((n - 1) * p if method == "linear" else (n + 1) * p - 1, 0, xp.maximum(n - 1, 0))
+    nearest = xp.round(position)
+    exact = xp.abs(position - nearest) <= 4 * xp.finfo(position.dtype).eps * position
+    lower = xp.where(exact, nearest, xp.floor(position))
+    return lower.astype(int), xp.where(exact, 0.0, position - lower)
+
+
+def column_quantiles(
+    values: Float[np.ndarray, "replicate *cell"],
+    probabilities: Float[np.ndarray, " quantile"],
+    method: Method = "linear",
+) -> Float[np.ndarray, "quantile *cell"]:
+    """Each cell's quantiles over the replicates in which it is not NaN."""
+    rows = np.array(values.reshape(len(values), -1).T, float, order="C")
+    rows.sort()
+    counts = (~np.isnan(rows)).sum(axis=1, keepdims=True)
+    quantiles = sorted_quantiles(rows, np.zeros(1, int), counts, probabilities, method)
+    return np.asarray(quantiles)[:, 0].T.reshape(len(probabilities), *values.shape[1:])

@@ -1,0 +1,54 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import jaxtyping
+import matplotlib
+import pytest
+
+# Shape annotations are checked at run time here, and only here.
+with jaxtyping.install_import_hook(
+    ["jaxvpc.pk.walk", "jaxvpc.pk.ordering", "jaxvpc.statistics", "jaxvpc.data.events", "jaxvpc.data.kmeans"],
+    "beartype.beartype",
+):
+    import jaxvpc  # noqa: F401
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+matplotlib.use("agg")
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=50
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["float64", "float32"])
+def precision(request):
+    with jax.enable_x64(request.param == "float64"):
+        yield request.param
+
+
+@pytest.fixture(scope="session")
+def reference():
+    folder = os.environ.get("JAXVPC_REFERENCE")
+    if not folder:
+        pytest.skip("JAXVPC_REFERENCE does not name a folder of answers from other software")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def checkout():
+    root = Path(__file__).parents[1]
+    if not (root / "pyproject.toml").exists():
+        pytest.skip("the documents and examples are not part of an installed copy")
+    return root
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    import matplotlib.pyplot as plt
+
+    plt.close("all")
