@@ -125,4 +125,4 @@ pred <- simulator$pred()
 seconds <- numeric(repeats)
 for (i in seq_len(repeats)) seconds[i] <- system.time(value <- job())[["elapsed"]]
 if (arguments[2] == "none") value <- list(mean = mean(value), sd = sd(value), size = length(value))
-write_result(c(list(seconds = min(seconds), pred = pred), value))
+write_result(c(list(seconds = median(seconds), pred = pred), value))

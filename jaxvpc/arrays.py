@@ -1,6 +1,7 @@
 """Small array helpers that the pure-JAX layers share."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -8,9 +9,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jax import lax
+from jaxtyping import Array
 
 T = TypeVar("T")
+CPU_BACKENDS = ("cpu",)
+_CACHED_VALUES = 4096
+_CACHE_LINE = 8
 
 
 def float_dtype() -> np.dtype:
@@ -51,7 +56,28 @@ def as_float(tree: T) -> T:
 
 def stored(tree: T) -> T:
     """Have XLA compute these values once and store them, where it would recompute them for each use."""
-    return jax.lax.optimization_barrier(tree)
+    return lax.optimization_barrier(tree)
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() in CPU_BACKENDS
+
+
+def in_batches(function: Callable[..., T], *arguments: Array, values: int) -> T:
+    """Call a function that takes replicates on its arguments' last axis and returns them on the first.
+
+    It makes about ``values`` numbers for each. A CPU takes a cacheful of replicates at a time.
+    """
+    count = arguments[0].shape[-1]
+    batch = math.gcd(count, max(1 << (_CACHED_VALUES // values).bit_length(), _CACHE_LINE)) if on_cpu() else count
+    if batch == count:
+        return function(*arguments)
+
+    def part(start: Array) -> T:
+        return function(*(x if x.shape[-1] == 1 else lax.dynamic_slice_in_dim(x, start, batch, -1) for x in arguments))
+
+    parts = lax.map(part, jnp.arange(0, count, batch))
+    return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), parts)
 
 
 def lookup(tables: T, index: Any) -> T:
@@ -64,12 +90,3 @@ def lookup(tables: T, index: Any) -> T:
         return table.at[index, column].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     return jax.tree.map(lambda table: rows(jnp.asarray(table)), tables)
-
-
-def polynomial(x: Float[Array, "*shape"], coefficients: Sequence[float]) -> Float[Array, "*shape"]:
-    """Estrin's scheme, from the constant term up. Its short dependency chains keep a CPU's units busy."""
-    terms: list[Any] = list(coefficients)
-    while len(terms) > 1:
-        pairs = [low + high * x for low, high in zip(terms[::2], terms[1::2], strict=False)]
-        terms, x = pairs + terms[2 * len(pairs) :], x * x
-    return terms[0]

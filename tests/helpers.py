@@ -22,9 +22,7 @@ def study_of(text, **options):
 
 def fixed(individual, **theta):
     """A model with no random effects, from a function of theta and the covariates."""
-    return jaxvpc.Model(
-        lambda theta, eta, cov: individual(theta, cov), theta=theta, error=jaxvpc.Additive(sd=0.1)
-    )
+    return jaxvpc.Model(lambda theta, eta, cov: individual(theta, cov), theta=theta, error=jaxvpc.Additive(sd=0.1))
 
 
 def bolus(theta, eta, cov):
@@ -42,9 +40,7 @@ def bolus_model(**changes):
 
 def bolus_design(subjects=20, times=(1, 2, 4, 8, 12), doses=(100,), **columns):
     """One bolus at time 0. Doses and further columns cycle over the subjects."""
-    rows = pd.DataFrame(
-        {"ID": np.repeat(np.arange(subjects) + 1, len(times) + 1), "TIME": [0, *times] * subjects}
-    )
+    rows = pd.DataFrame({"ID": np.repeat(np.arange(subjects) + 1, len(times) + 1), "TIME": [0, *times] * subjects})
     for name, values in {"DOSE": doses, **columns}.items():
         rows[name] = np.array(values)[(rows["ID"] - 1) % len(values)]
     return rows.assign(AMT=np.where(rows.index % (len(times) + 1) == 0, rows["DOSE"], 0))

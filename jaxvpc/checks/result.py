@@ -21,9 +21,7 @@ class Result(abc.ABC):
 
     def __repr__(self) -> str:
         lines, table = self._summary()
-        return "\n".join(
-            [*lines, table.to_string(index=False, float_format=number, na_rep="-", max_rows=_ROWS)]
-        )
+        return "\n".join([*lines, table.to_string(index=False, float_format=number, na_rep="-", max_rows=_ROWS)])
 
     def _repr_html_(self) -> str:
         lines, table = self._summary()

@@ -113,12 +113,8 @@ class VPC(Result):
             f"lower to upper: the replicates' central {100 * settings.level:g}%, bin by bin",
         ]
         if self.left_out:
-            lines.append(
-                f"Left out on both sides: {self.left_out:,} records with PRED ≤ {settings.lower_bound:g}"
-            )
-        return lines, self.percentiles.drop(columns=["left", "right"]).rename(
-            columns={"x": f"median {settings.x}"}
-        )
+            lines.append(f"Left out on both sides: {self.left_out:,} records with PRED ≤ {settings.lower_bound:g}")
+        return lines, self.percentiles.drop(columns=["left", "right"]).rename(columns={"x": f"median {settings.x}"})
 
 
 def vpc(
@@ -156,7 +152,7 @@ def vpc(
         percentiles=tuple(np.unique(np.asarray(percentiles, float)).tolist()),
         level=level,
         correction=correction,
-        lower_bound=lower_bound,
+        lower_bound=float(lower_bound),
         quantile_method=quantile_method,
         count=replicates.count,
         target=replicates.source.label,
@@ -188,21 +184,15 @@ def vpc(
     censored = None
     if limits is not None:
         censored = _tidy(table, "side", ("below", "above"), observed.censored, simulated.censored, settings)
-        limited = np.tile(np.isfinite(limits).any(axis=1), len(table))
+        limited = np.tile(np.isfinite(np.stack(limits)).any(axis=1), len(table))
         censored = censored[limited].reset_index(drop=True)
     order = layout.order
-    y = (
-        dv[order]
-        if layout.correction is None
-        else dv[order] * layout.correction.scale + layout.correction.shift
-    )
+    y = dv[order] if layout.correction is None else dv[order] * layout.correction.scale + layout.correction.shift
     points = table[[*settings.stratify, "bin"]].iloc[binned.index[order]].set_axis(order)
     return VPC(
         settings,
         table,
-        _tidy(
-            table, "percentile", settings.percentiles, observed.percentiles, simulated.percentiles, settings
-        ),
+        _tidy(table, "percentile", settings.percentiles, observed.percentiles, simulated.percentiles, settings),
         censored,
         points.assign(x=xs[order], y=y, side=side[order]).sort_index(),
         left_out=int((~used).sum()),
@@ -214,14 +204,10 @@ def _validate(settings: VPCSettings) -> None:
     require_choice("quantile_method", settings.quantile_method, get_args(Method))
     percentiles = np.array(settings.percentiles)
     if not percentiles.size or not ((percentiles >= 0) & (percentiles <= 100)).all() or percentiles.max() < 1:
-        raise ValueError(
-            f"percentiles={settings.percentiles} must be on a scale of 0 to 100, as in (5, 50, 95)."
-        )
+        raise ValueError(f"percentiles={settings.percentiles} must be on a scale of 0 to 100, as in (5, 50, 95).")
     if not 0 < settings.level < 1:
         raise ValueError(f"level={settings.level!r} must lie between 0 and 1, as in 0.95.")
-    if settings.lower_bound != 0 and (
-        settings.correction != "prediction" or not np.isfinite(settings.lower_bound)
-    ):
+    if settings.lower_bound != 0 and (settings.correction != "prediction" or not np.isfinite(settings.lower_bound)):
         raise ValueError('lower_bound= takes a finite number, and goes with correction="prediction".')
 
 
@@ -248,9 +234,7 @@ def _tidy(
     settings: VPCSettings,
 ) -> pd.DataFrame:
     tail = (1 - settings.level) / 2
-    lower, median, upper = column_quantiles(
-        simulated, np.array([tail, 0.5, 1 - tail]), settings.quantile_method
-    )
+    lower, median, upper = column_quantiles(simulated, np.array([tail, 0.5, 1 - tail]), settings.quantile_method)
     values = {"observed": observed, "lower": lower, "median": median, "upper": upper}
     cells = pd.DataFrame({name: np.tile(labels, len(bins)), **{key: x.ravel() for key, x in values.items()}})
     return pd.concat([bins.iloc[np.repeat(bins.index, len(labels))].reset_index(drop=True), cells], axis=1)

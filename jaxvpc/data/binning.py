@@ -1,8 +1,9 @@
 """Strata, and bins within them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from numbers import Integral
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -17,16 +18,15 @@ MAX_BINS = 200
 _FEW_VALUES, _MOST_AUTOMATIC, _LEAST_COUNT = 20, 15, 10
 
 
-class Binned(NamedTuple):
+@dataclass(frozen=True)
+class Binned:
     table: pd.DataFrame
     """One row for each bin that holds a record: its stratum, number, edges, median x and count."""
     index: Int[np.ndarray, " observation"]
     """Each observation's row of the table; -1 if it was left out."""
 
 
-def split(
-    table: Table, names: Sequence[str], purpose: str
-) -> tuple[pd.DataFrame, Int[np.ndarray, " observation"]]:
+def split(table: Table, names: Sequence[str], purpose: str) -> tuple[pd.DataFrame, Int[np.ndarray, " observation"]]:
     """The sorted combinations of these columns that occur, and each record's."""
     if not names:
         return pd.DataFrame(index=[0]), np.zeros(len(table.frame), int)
@@ -66,21 +66,19 @@ def bin_observations(
                 "n": count,
             }
         )
-    return Binned(
-        pd.DataFrame({name: np.concatenate([part[name] for part in parts]) for name in parts[0]}), index
-    )
+    return Binned(pd.DataFrame({name: np.concatenate([part[name] for part in parts]) for name in parts[0]}), index)
 
 
 def _assign(
     x: Float[np.ndarray, " record"], bins: Bins
 ) -> tuple[Float[np.ndarray, " edge"], Int[np.ndarray, " record"]]:
     """The edges for these sorted values, and each value's bin."""
-    if isinstance(bins, str | Integral):
+    if isinstance(bins, Integral) or (isinstance(bins, str) and bins == "auto"):
         values, counts = np.unique(x, return_counts=True)
         cuts = _automatic(values, counts) if bins == "auto" else _counted(values, counts, bins)
         edges = np.r_[values[0], (values[cuts - 1] + values[cuts]) / 2, values[-1]]
         return edges, np.searchsorted(values[cuts], x, side="right")
-    edges = np.asarray(bins, float)
+    edges = np.asarray([] if isinstance(bins, str) else bins, float)
     if edges.ndim != 1 or not edges.size or not (np.diff(edges) > 0).all() or np.isnan(edges).any():
         raise ValueError(f'bins={bins!r} is not "auto", a number of bins, or a list of increasing edges.')
     edges = edges[np.isfinite(edges)]
@@ -90,27 +88,24 @@ def _assign(
     return edges, np.searchsorted(edges[1:-1], x, side="right")
 
 
-def _automatic(
-    values: Float[np.ndarray, " distinct"], counts: Int[np.ndarray, " distinct"]
-) -> Int[np.ndarray, " cut"]:
+def _automatic(values: Float[np.ndarray, " distinct"], counts: Int[np.ndarray, " distinct"]) -> Int[np.ndarray, " cut"]:
     total = int(counts.sum())
     if len(values) <= min(_FEW_VALUES, total / 2):
         return np.arange(1, len(values))
     most = int(np.clip(round(total**0.5 / 2), 1, _MOST_AUTOMATIC))
     solutions = optimal_cuts(values, counts, most, min(max(_LEAST_COUNT, total // (8 * most)), total))
     # Where samples cluster around nominal times, further bins would only split a cluster.
-    least = min(cost for cost, _ in solutions)
-    return next(cuts for cost, cuts in solutions if cost <= 1.25 * least)
+    for cuts in reversed(solutions[max(3, len(solutions) // 3) :]):
+        widths = values[np.r_[cuts, len(values)] - 1] - values[np.r_[0, cuts]]
+        if (values[cuts] - values[cuts - 1] > np.maximum(widths[:-1], widths[1:])).all():
+            return cuts
+    return solutions[-1]
 
 
 def _counted(
     values: Float[np.ndarray, " distinct"], counts: Int[np.ndarray, " distinct"], bins: object
 ) -> Int[np.ndarray, " cut"]:
-    if isinstance(bins, str):
-        raise ValueError(f'bins={bins!r} is not "auto", a number of bins, or a list of increasing edges.')
     most = require_count("bins", bins, MAX_BINS)
     if len(values) <= most:
         return np.arange(1, len(values))
-    return optimal_cuts(values, counts, most, int(np.clip(counts.sum() // (2 * most), 1, _LEAST_COUNT)))[-1][
-        1
-    ]
+    return optimal_cuts(values, counts, most, int(np.clip(counts.sum() // (2 * most), 1, _LEAST_COUNT)))[-1][1]

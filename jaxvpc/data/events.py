@@ -63,9 +63,7 @@ def expand(records: Records, table: Table) -> Events:
     return Events(record, np.where(np.abs(upcoming - when) <= 2 * slack[record], upcoming, when), implied)
 
 
-def dose_history(
-    records: Records, events: Events
-) -> tuple[Float[np.ndarray, " record"], Int[np.ndarray, " record"]]:
+def dose_history(records: Records, events: Events) -> tuple[Float[np.ndarray, " record"], Int[np.ndarray, " record"]]:
     """Each row's time after dose and dose number, both counted afresh after a reset.
 
     Before the first dose the number is 0 and the time is negative; with no dose at all the time is NaN.

@@ -12,9 +12,9 @@ MAX_CUTS = 4096
 
 def optimal_cuts(
     values: Float[np.ndarray, " distinct"], counts: Int[np.ndarray, " distinct"], most: int, least_count: int
-) -> list[tuple[float, Int[np.ndarray, " cut"]]]:
+) -> list[Int[np.ndarray, " _cut"]]:
     """For 1, 2, ... up to ``most`` groups of at least ``least_count`` each, as far as that is possible:
-    the least sum of squares, and the positions in ``values`` at which the later groups start.
+    the positions in ``values`` at which the later groups start, for the least sum of squares.
     """
     centred = values - np.average(values, weights=counts)
     n, total, squares = (np.r_[0, np.cumsum(counts * centred**power)] for power in range(3))
@@ -28,7 +28,7 @@ def optimal_cuts(
 
     stops = np.arange(len(places))
     best, choices = cost(np.zeros_like(stops), stops), []
-    solutions = [(float(best[-1]), np.zeros(0, int))]
+    solutions = [np.zeros(0, int)]
     while len(solutions) < most:
         best, choice = _add_group(best, cost)
         if np.isinf(best[-1]):
@@ -37,7 +37,7 @@ def optimal_cuts(
         cuts = [stops[-1]]
         for choice in reversed(choices):
             cuts.append(choice[cuts[-1]])
-        solutions.append((float(best[-1]), places[cuts[:0:-1]]))
+        solutions.append(places[cuts[:0:-1]])
     return solutions
 
 

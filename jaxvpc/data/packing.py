@@ -59,12 +59,12 @@ def fill_lanes(
         # Fill one lane, then make as many like it as the remaining segments allow.
         room, pattern = sizes[-1], np.zeros_like(left)
         while (fitting := np.flatnonzero((sizes <= room) & (left > 0) & (pattern == 0))).size:
-            size = fitting[-1]
+            size = int(fitting[-1])
             pattern[size] = min(left[size], room // sizes[size])
             room -= pattern[size] * sizes[size]
         kinds = np.flatnonzero(pattern)
         copies, filled = (left[kinds] // pattern[kinds]).min(), 0
-        for size in kinds:
+        for size in kinds.tolist():
             taken = np.arange(copies * pattern[size])
             segments = order[cursor[size] + taken]
             lane[segments] = used + taken // pattern[size]
@@ -154,9 +154,7 @@ def pack(schedule: Schedule, records: Records, width: int) -> Plan:
     )
 
 
-def _clock(
-    grid: _Grid, steps: pd.DataFrame, segment: np.ndarray, lane: np.ndarray, offset: np.ndarray
-) -> Clock:
+def _clock(grid: _Grid, steps: pd.DataFrame, segment: np.ndarray, lane: np.ndarray, offset: np.ndarray) -> Clock:
     """Give each lane one rising time axis, with a gap of two ticks between its segments."""
     time = steps["time"].to_numpy()
     first = starts(segment)

@@ -50,11 +50,11 @@ class Clock(NamedTuple):
 
 
 class Histories(NamedTuple):
-    """Runs of earlier doses to add in closed form; an infinite count is a steady state."""
+    """Runs of earlier doses to add in closed form; infinitely many repeats are a steady state."""
 
     doses: Doses
     regime: Int[Data, "..."]
-    count: Float[Data, "..."]
+    repeats: Float[Data, "..."]
     overlap: Float[Data, "..."]
 
 

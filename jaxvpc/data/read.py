@@ -61,9 +61,7 @@ def read_study(
     flags = read_flags(table)
     records, table = read_records(table, has_value(table, flags))
     dv, censored, limits = read_measurements(table, flags, records.observed, lloq=lloq, uloq=uloq)
-    table = table.note(
-        (flags.side != 0) & (records.evid == 0) & ~records.observed, "Censored, and left out by MDV 1"
-    )
+    table = table.note((flags.side != 0) & (records.evid == 0) & ~records.observed, "Censored, and left out by MDV 1")
     events = expand(records, table)
     derived = dict(zip(("TAD", "DOSE_NUMBER"), dose_history(records, events), strict=True))
     table = table.assign(**{name: values for name, values in derived.items() if name not in table.frame})

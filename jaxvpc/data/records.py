@@ -97,13 +97,9 @@ def read_records(table: Table, has_value: Bool[np.ndarray, " record"]) -> tuple[
     time = table.complete("TIME", "on every row")
     amount, rate, interval = (table.numbers(name, default=0) for name in ("AMT", "RATE", "II"))
     steady = _code(table, "SS", 2, "Use 0, 1 (steady state) or 2 (added to what is there).", default=0)
-    additional = _code(
-        table, "ADDL", MAX_ADDL, f"Use a whole number from 0 to {MAX_ADDL:,}, or SS.", default=0
-    )
+    additional = _code(table, "ADDL", MAX_ADDL, f"Use a whole number from 0 to {MAX_ADDL:,}, or SS.", default=0)
     compartment = _code(table, "CMT", 10_000, "Number compartments from 1.", default=0)
-    given = _code(
-        table, "EVID", 4, "Use 0 (observation), 1 (dose), 2 (other), 3 (reset) or 4 (reset and dose)."
-    )
+    given = _code(table, "EVID", 4, "Use 0 (observation), 1 (dose), 2 (other), 3 (reset) or 4 (reset and dose).")
     mdv = _code(table, "MDV", 1, "Use 0 (observed) or 1 (no observation).")
 
     table.refuse(amount < 0, lambda i: f"AMT is {amount[i]:g}. A dose cannot be negative.")
@@ -147,9 +143,7 @@ def read_records(table: Table, has_value: Bool[np.ndarray, " record"]) -> tuple[
     return records, table.assign(TIME=time, EVID=evid, MDV=(~observed).astype(int))
 
 
-def _code(
-    table: Table, name: str, highest: int, remedy: str, *, default: int = -1
-) -> Int[np.ndarray, " record"]:
+def _code(table: Table, name: str, highest: int, remedy: str, *, default: int = -1) -> Int[np.ndarray, " record"]:
     """A column of whole numbers from 0 to ``highest``."""
     values = table.numbers(name)
     empty = np.isnan(values)
@@ -196,9 +190,7 @@ def _check_doses(table: Table, records: Records, endless: Bool[np.ndarray, " rec
     rate, interval, additional = records.rate, records.interval, records.additional
     table.refuse(
         (rate < 0) & ~np.isin(rate, (MODELLED_RATE, MODELLED_DURATION)),
-        lambda i: (
-            f"RATE is {rate[i]:g}. Use 0 (bolus), a positive rate, -1 (modelled rate) or -2 (modelled duration)."
-        ),
+        lambda i: f"RATE is {rate[i]:g}. Use 0 (bolus), a positive rate, -1 (modelled rate) or -2 (modelled duration).",
     )
     table.refuse(interval < 0, lambda i: f"II is {interval[i]:g}. A dosing interval cannot be negative.")
     table.refuse(

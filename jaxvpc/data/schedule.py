@@ -5,6 +5,7 @@ A *step* is a moment at which something changes: a dose starts, an infusion ends
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -42,6 +43,10 @@ class Schedule:
     regime_covariates: dict[str, Float[np.ndarray, " regime"]]
     floating: bool
     """The model's parameters move some steps in time, so their order is settled on the device."""
+
+    @cached_property
+    def steps(self) -> int:
+        return int(self.events["step"].sum())
 
 
 def make_schedule(design: Design, needs: Needs) -> Schedule:
@@ -136,9 +141,7 @@ def _until_last_sample(events: pd.DataFrame) -> pd.DataFrame:
     return events[sample[upcoming] & (segment[upcoming] == segment)].reset_index(drop=True)
 
 
-def _fold_regular_doses(
-    events: pd.DataFrame, records: Records, duration: Float[np.ndarray, " record"]
-) -> pd.DataFrame:
+def _fold_regular_doses(events: pd.DataFrame, records: Records, duration: Float[np.ndarray, " record"]) -> pd.DataFrame:
     """Replace each run of ADDL doses that no sample interrupts by its last dose and a count."""
     record = events["record"].to_numpy()
     foldable = events["start"] & (events["history"] == 0) & (duration <= records.interval)[record]

@@ -47,12 +47,12 @@ class Design:
 
     @cached_property
     def has_limits(self) -> bool:
-        return not np.isinf(self.limits).all()
+        return not np.isinf(np.stack(self.limits)).all()
 
     def known_limits(self) -> Limits:
         """The limits, for censoring other data by the rule that censored the observed data."""
         self.observations.refuse(
-            np.isnan(self.limits).any(axis=0),
+            np.isnan(self.limits.lower) | np.isnan(self.limits.upper),
             lambda _: (
                 "the limit of quantification differs between rows and is not stated on this one, so simulated "
                 "values cannot be censored alike. Add an LLOQ or ULOQ column."
@@ -104,7 +104,10 @@ class Study(eqx.Module):
         return self.design.table.notes
 
     def with_observations(self, y: Float[ArrayLike, " observation"]) -> "Study":
-        """The same design with other observed values, censored at the study's limits. ``y`` may be traced."""
+        """The same design with other observed values, censored at the study's limits. ``y`` may be traced.
+
+        A value is censored if it lies beyond a limit, not if it equals one.
+        """
         values: Any = y if isinstance(y, jax.core.Tracer) else np.array(y, float)
         if values.shape != self.dv.shape:
             raise StudyError(

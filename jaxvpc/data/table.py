@@ -90,9 +90,7 @@ class Table:
         values = self.numbers(canonical(name), rows=rows)
         self.refuse(
             np.isnan(values) & rows,
-            lambda _: (
-                f"{name} is missing, and is needed {purpose}. Fill it in: no value is assumed or carried."
-            ),
+            lambda _: f"{name} is missing, and is needed {purpose}. Fill it in: no value is assumed or carried.",
         )
         return values
 

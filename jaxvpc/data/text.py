@@ -52,7 +52,7 @@ def read_cells(
     surplus = (cells.iloc[:, len(names) :] != "").any(axis="columns").to_numpy()
     ragged = (widths < len(names)) | surplus
     if ragged.any():
-        row = ragged.argmax()
+        row = int(ragged.argmax())
         raise StudyError(
             f"{path.name}, line {cells.index[row]}: it has {widths[row]} cells, and the header has "
             f"{len(names)}. Write '.' in empty cells, quote text that holds the separator, "
@@ -118,9 +118,7 @@ def _split(
             low_memory=False,
         )
     except (csv.Error, pd.errors.ParserError) as error:
-        raise StudyError(
-            f"{source} cannot be split into cells ({error}). Look for an unclosed quote."
-        ) from error
+        raise StudyError(f"{source} cannot be split into cells ({error}). Look for an unclosed quote.") from error
     cells.index = pd.Index(first_line + np.r_[0, ends[:-1]])
     blank = np.ones(len(cells), bool)
     for _, column in cells.items():
@@ -149,7 +147,7 @@ def _commented_with_c(
     run = np.cumsum(np.r_[True, first.to_numpy()[1:] != first.to_numpy()[:-1]])
     doubtful = marked & ~prose & ~pd.Series(fits).groupby(run).transform("all").to_numpy(bool)
     if doubtful.any():
-        row = doubtful.argmax()
+        row = int(doubtful.argmax())
         raise StudyError(
             f"{source}, line {cells.index[row]}: {first.iloc[row]!r} could be a label or a row commented out "
             'with C. Pass comments="#" to keep such rows, or comments="#C" to skip them.'

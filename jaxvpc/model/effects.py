@@ -22,7 +22,10 @@ _ROUNDING = 1e-5
 class Effects(eqx.Module):
     """A distribution of named effects. Subclass it for one of your own."""
 
-    names: eqx.AbstractVar[tuple[str, ...]]
+    @property
+    @abc.abstractmethod
+    def names(self) -> tuple[str, ...]:
+        """The effects, in the order in which they were given."""
 
     @abc.abstractmethod
     def sample(self, key: Key[Array, ""], subjects: int) -> dict[str, Float[Array, " subject"]]:
@@ -38,7 +41,7 @@ class Normal(Effects):
         names, covariance: A full matrix. For blocks, give ``Model`` a list of ``Normal``.
     """
 
-    names: tuple[str, ...] = eqx.field(static=True)
+    _names: tuple[str, ...] = eqx.field(static=True)
     variance: dict[str, Any] | None
     sd: dict[str, Any] | None
     covariance: Any
@@ -55,12 +58,14 @@ class Normal(Effects):
         if given != 1 or (names is None) != (covariance is None):
             raise ModelError("Normal takes one of variance={...}, sd={...}, or names=[...] with covariance=.")
         self.variance, self.sd = _scales("variance", variance), _scales("sd", sd)
-        self.names = tuple((self.variance or self.sd or ()) if names is None else names)
+        self._names = tuple((self.variance or self.sd or ()) if names is None else names)
         if isinstance(names, str) or not self.names or len(set(self.names)) < len(self.names):
-            raise ModelError(
-                f"Normal needs one distinct name for each effect, and has {listing(self.names)}."
-            )
+            raise ModelError(f"Normal needs one distinct name for each effect, and has {listing(self.names)}.")
         self.covariance = None if covariance is None else _covariance(self.names, covariance)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self._names
 
     @property
     def omega(self) -> Float[Array, "effect effect"]:
@@ -104,15 +109,13 @@ class Blocks(Effects):
             raise ModelError(f"More than one block of effects has {listing(sorted(twice))}. Name each once.")
 
     @property
-    def names(self) -> tuple[str, ...]:  # type: ignore[override]
+    def names(self) -> tuple[str, ...]:
         return tuple(name for block in self.blocks for name in block.names)
 
     def sample(self, key: Key[Array, ""], subjects: int) -> dict[str, Float[Array, " subject"]]:
         keys = fold_in(key, jnp.arange(len(self.blocks), dtype=jnp.uint32))
         return {
-            name: eta
-            for i, block in enumerate(self.blocks)
-            for name, eta in block.sample(keys[i], subjects).items()
+            name: eta for i, block in enumerate(self.blocks) for name, eta in block.sample(keys[i], subjects).items()
         }
 
 
@@ -121,7 +124,7 @@ def _scales(kind: str, values: Any) -> dict[str, Any] | None:
         return None
     if not isinstance(values, Mapping | pd.Series):
         raise ModelError(f'{kind}= maps names to numbers, as in {kind}={{"cl": 0.1}}.')
-    return {name: check_scale(f"The {kind} of {name!r}", value) for name, value in values.items()}
+    return {str(name): check_scale(f"The {kind} of {name!r}", value) for name, value in values.items()}
 
 
 def _covariance(names: tuple[str, ...], given: Any) -> Any:

@@ -28,7 +28,7 @@ class Covariates:
         return canonical(name) in self._values
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        return self._values[canonical(name)] if name in self else default
 
 
 Individual = Callable[[Any, dict[str, Array], Any], Structure]
@@ -60,9 +60,7 @@ class Model(eqx.Module):
         if not callable(individual):
             raise ModelError("Model takes a function, individual(theta, eta, cov), as its first argument.")
         if not isinstance(error, Error):
-            raise ModelError(
-                "error= takes Additive, Proportional, Combined or LogNormal, as in Additive(sd=0.1)."
-            )
+            raise ModelError("error= takes Additive, Proportional, Combined or LogNormal, as in Additive(sd=0.1).")
         self.individual = individual
         self.theta = as_leaves(theta.to_dict() if isinstance(theta, pd.Series) else theta)
         self.effects = effects if isinstance(effects, Effects) else Blocks(tuple(effects or ()))

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from jaxvpc.arrays import as_float, float_dtype
+from jaxvpc.arrays import as_float, float_dtype, on_cpu
 from jaxvpc.data.packing import pack
 from jaxvpc.data.plan import Plan
 from jaxvpc.data.schedule import Needs, Schedule, make_schedule
@@ -16,7 +16,7 @@ from jaxvpc.errors import ModelError, listing
 from jaxvpc.model.model import Model
 from jaxvpc.pk.structure import Structure
 
-_CPU_VECTOR = 1024
+_CPU_VECTOR = 512
 """Lanes × replicates in one block on a CPU: the state of that many stays in the cache."""
 
 
@@ -53,10 +53,12 @@ def schedule_for(model: Model, study: Study) -> Schedule:
 def plan_for(model: Model, study: Study, replicates: int) -> Plan:
     """The schedule, packed for walking this many replicates at once."""
     schedule, design = schedule_for(model, study), study.design
-    width = max(_CPU_VECTOR // replicates, 1) if jax.default_backend() == "cpu" else len(design.subject)
-    if (schedule, width) not in design.prepared:
-        design.prepared[schedule, width] = pack(schedule, design.records, width)
-    return design.prepared[schedule, width]
+    width = max(_CPU_VECTOR // replicates, 1) if on_cpu() else len(design.subject)
+    key = schedule, width, float_dtype()
+    if key not in design.prepared:
+        with jax.ensure_compile_time_eval():
+            design.prepared[key] = jax.device_put(pack(schedule, design.records, width))
+    return design.prepared[key]
 
 
 def _shape(leaf: Any) -> jax.ShapeDtypeStruct:

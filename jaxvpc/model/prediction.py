@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxvpc.arrays import as_float, is_concrete
+from jaxvpc.arrays import as_float, is_concrete, lookup
 from jaxvpc.data.plan import Plan
 from jaxvpc.data.study import Study
 from jaxvpc.data.table import canonical
@@ -36,13 +35,13 @@ def predict(model: Model, study: Study, eta: EtaLike | None = None) -> Float[Arr
 
 @eqx.filter_jit
 def _predict(model: Model, plan: Plan, eta: dict[str, Any]) -> Float[Array, " observation"]:
-    return predict_columns(model, plan, {name: values[:, None] for name, values in eta.items()})[:, 0]
+    return lookup(predict_packed(model, plan, {n: x[:, None] for n, x in eta.items()}), plan.position[:, None])[:, 0]
 
 
-def predict_columns(
+def predict_packed(
     model: Model, plan: Plan, eta: dict[str, Float[Array, "subject replicate"]]
-) -> Float[Array, "observation replicate"]:
-    """Predictions for several sets of effects at once."""
+) -> Float[Array, "slot replicate"]:
+    """Predictions for several sets of effects at once, in the plan's padded order."""
     replicates = next((values.shape[1] for values in eta.values()), 1)
     return walk(as_float(model).structure, as_float(plan), as_float(eta), replicates)
 
@@ -65,10 +64,8 @@ def align_effects(eta: Any, model: Model, study: Study) -> dict[str, Any]:
         values = _by_subject(name, eta[name], subjects) if isinstance(eta[name], pd.Series) else eta[name]
         values = np.asarray(values, float) if is_concrete(values) else jnp.asarray(values, float)
         if values.shape != (len(subjects),):
-            raise ModelError(
-                f"eta[{name!r}] has shape {values.shape}, and the study has {len(subjects)} subjects."
-            )
-        if not isinstance(values, jax.core.Tracer) and not np.isfinite(values).all():
+            raise ModelError(f"eta[{name!r}] has shape {values.shape}, and the study has {len(subjects)} subjects.")
+        if isinstance(values, np.ndarray) and not np.isfinite(values).all():
             raise ModelError(f"eta[{name!r}] is not finite for ID {listing(subjects[~np.isfinite(values)])}.")
         aligned[name] = values
     return aligned
@@ -77,13 +74,9 @@ def align_effects(eta: Any, model: Model, study: Study) -> dict[str, Any]:
 def _by_subject(name: str, values: pd.Series, subjects: pd.Index) -> pd.Series:
     labels = values.index
     if isinstance(labels, pd.RangeIndex) and labels.name is None and labels.start == 0:
-        raise ModelError(
-            f"eta[{name!r}] does not say which subject is which. Add an ID column, or index it by ID."
-        )
+        raise ModelError(f"eta[{name!r}] does not say which subject is which. Add an ID column, or index it by ID.")
     if labels.has_duplicates:
-        raise ModelError(
-            f"eta[{name!r}] has ID {listing(labels[labels.duplicated()].unique())} more than once."
-        )
+        raise ModelError(f"eta[{name!r}] has ID {listing(labels[labels.duplicated()].unique())} more than once.")
     if pd.api.types.is_numeric_dtype(labels) != pd.api.types.is_numeric_dtype(subjects):
         labels, subjects = labels.astype(str), subjects.astype(str)
     if len(absent := subjects.difference(labels, sort=False)):

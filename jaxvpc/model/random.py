@@ -12,7 +12,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Key, UInt32
 
-from jaxvpc.arrays import float_dtype, polynomial, stored
+from jaxvpc.arrays import float_dtype, stored
+from jaxvpc.elementary import log, polynomial
 
 _THREEFRY = "threefry2x32"
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -58,7 +59,7 @@ def standard_normal(key: Key[Array, ""], shape: tuple[int, ...]) -> Float[Array,
     is_threefry = jax.random.key_impl(key) == _THREEFRY
     words = jax.random.key_data(key) if is_threefry else _words(key)
     bits = _threefry(words, jnp.arange((size + 1) // 2, dtype=jnp.uint32))
-    radius = stored(jnp.sqrt(-2 * jnp.log((bits[:, 0].astype(dtype) + 0.5) * 2.0**-32)))
+    radius = stored(jnp.sqrt(-2 * log((bits[:, 0].astype(dtype) + 0.5) * 2.0**-32)))
     # The angle is a signed fraction of a turn. Its cosine is a sine of at most a quarter turn either way.
     angle = lax.bitcast_convert_type(bits[None, :, 1] + np.array([[0], [2**30]], np.uint32), jnp.int32)
     folded = 0.5 - jnp.abs(angle.astype(dtype) + 0.5) * 2.0**-31

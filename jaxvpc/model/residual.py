@@ -47,9 +47,7 @@ class _Gaussian(Error):
         return prediction + self.scale(prediction) * standard_normal(key, prediction.shape)
 
     def log_density(self, y: RecordsLike, prediction: RecordsLike) -> Records:
-        return _log_normal_density(self.standardise(y, prediction)) - jnp.log(
-            self.scale(jnp.asarray(prediction))
-        )
+        return _log_normal_density(self.standardise(y, prediction)) - jnp.log(self.scale(jnp.asarray(prediction)))
 
     def cdf(self, y: RecordsLike, prediction: RecordsLike) -> Records:
         prediction = jnp.asarray(prediction)

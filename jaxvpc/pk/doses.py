@@ -97,7 +97,7 @@ def remains(system: System, histories: Histories, modifiers: Modifiers, features
         state = system.advance(state, first, _into(features.infusions, doses, low + rate))
         return system.advance(state, until - first, _into(features.infusions, doses, low))
 
-    state = system.repeat(cycle, interval, jnp.asarray(histories.count))
+    state = system.repeat(cycle, interval, jnp.asarray(histories.repeats))
     if not modifiers:
         return state
     room = (histories.overlap + 1) * interval * (1 + 8 * epsilon())
@@ -106,7 +106,7 @@ def remains(system: System, histories: Histories, modifiers: Modifiers, features
         pending = jnp.floor(lag / interval)
         # Only a steady state is the same one cycle later, and only a steady state comes here with a lag.
         later = cycle(state, (pending + 1) * interval - lag)
-        state = tuple(jnp.where(jnp.isinf(histories.count), *pair) for pair in zip(later, state, strict=True))
+        state = tuple(jnp.where(jnp.isinf(histories.repeats), *pair) for pair in zip(later, state, strict=True))
         overflow = (pending > histories.overlap) | (lag + duration > room)
     return tuple(jnp.where(overflow, jnp.nan, amount) for amount in state)
 

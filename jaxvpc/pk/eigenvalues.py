@@ -34,9 +34,7 @@ def disposition_rates(
     slow = product / middle
     upper = _at_least(fast - middle, apart / 4)
     rates = tuple(rate * total for rate in (middle + upper, middle, slow))
-    a, b, c = (
-        1 / difference for difference in (rates[0] - rates[1], rates[0] - rates[2], rates[1] - rates[2])
-    )
+    a, b, c = (1 / difference for difference in (rates[0] - rates[1], rates[0] - rates[2], rates[1] - rates[2]))
     return rates, (-a * c, b * c)
 
 

@@ -71,9 +71,7 @@ class Mammillary(System):
             absorbed = None
             if one.absorbed is not None and many.absorbed is not None:
                 # The sum is symmetric in the two rates; dividing by the larger loss cancels least.
-                absorbed = one.absorbed * jnp.maximum(sums[0], sums[i]) - jnp.where(
-                    endless, 0.0, many.absorbed
-                )
+                absorbed = one.absorbed * jnp.maximum(sums[0], sums[i]) - jnp.where(endless, 0.0, many.absorbed)
                 absorbed /= jnp.maximum(losses[0], losses[i])
             responses.append(_Response(sums[i], None, absorbed))
         start = tuple(jnp.zeros_like(interval) for _ in self.empty())

@@ -25,11 +25,7 @@ class Order(NamedTuple):
         """The inverse of ``source``."""
         source = flatten(self.source)
         place, column = (lax.broadcasted_iota(source.dtype, source.shape, axis) for axis in (0, 1))
-        return (
-            jnp.zeros_like(source)
-            .at[source, column]
-            .set(place, unique_indices=True, mode="promise_in_bounds")
-        )
+        return jnp.zeros_like(source).at[source, column].set(place, unique_indices=True, mode="promise_in_bounds")
 
     def governing(self, clock: Clock) -> Int[Array, "event lane replicate"]:
         """For each place, the next step that keeps its nominal time: its regime governs the interval."""
@@ -46,11 +42,11 @@ def flatten(array: Array) -> Array:
 
 def order_steps(clock: Clock, delay: Float[Array, "event lane replicate"], fresh: Array) -> Order:
     """Sort each lane by time. A delayed step that falls on a record's time, to rounding, comes before it."""
-    offset = clock.remainder + delay
+    offset = delay + clock.remainder
     tolerance = 8 * epsilon() * (offset + clock.quantum) + clock.slack
     key = lax.stop_gradient(clock.remainder + jnp.maximum(delay - tolerance, delay / 2))
     carry = jnp.minimum(jnp.floor(key / clock.quantum), (clock.last_tick - clock.tick + 1).astype(key.dtype))
-    tick = clock.tick + carry.astype(jnp.int32)
+    tick = carry.astype(jnp.int32) + clock.tick
     events, lanes, _ = delay.shape
     step = jnp.broadcast_to(jnp.arange(events * lanes, dtype=jnp.int32).reshape(events, lanes, 1), tick.shape)
     tick, _, source = lax.sort((tick, key - carry * clock.quantum, step), dimension=0, num_keys=2)

@@ -94,23 +94,17 @@ class Structure(eqx.Module):
         return observed
 
     def __check_init__(self) -> None:
-        if not isinstance(self.dosing, Mapping) or not all(
-            isinstance(d, Dosing) for d in self.dosing.values()
-        ):
+        if not isinstance(self.dosing, Mapping) or not all(isinstance(d, Dosing) for d in self.dosing.values()):
             raise ModelError("dosing= maps compartment numbers to Dosing, as in dosing={1: Dosing(lag=0.5)}.")
         for number in self.dosing:
             if number not in range(1, self.compartments + 1):
-                raise ModelError(
-                    f"dosing= names compartment {number!r}, and the model has 1 to {self.compartments}."
-                )
+                raise ModelError(f"dosing= names compartment {number!r}, and the model has 1 to {self.compartments}.")
 
 
 def scalar(name: str, value: Any) -> Float[Array, ""]:
     if value is None or jnp.shape(value):
         found = "None" if value is None else f"an array of shape {jnp.shape(value)}"
-        raise ModelError(
-            f"{name} is {found}. Write the model for one subject, with one number for each parameter."
-        )
+        raise ModelError(f"{name} is {found}. Write the model for one subject, with one number for each parameter.")
     return jnp.asarray(value, float)
 
 

@@ -33,13 +33,13 @@ class _Step(NamedTuple):
 
 def walk(
     build: Build, plan: Plan, effects: PyTree[Float[Array, "subject replicate"]], replicates: int
-) -> Float[Array, "observation replicate"]:
-    """Predict every observation of a plan, for each column of effects."""
+) -> Float[Array, "slot replicate"]:
+    """Predict for each column of effects. ``plan.position`` picks the observations from the rows."""
 
     def block_predictions(block: Block) -> Float[Array, "sample replicate"]:
         return _walk_block(build, block, plan.features, lookup(effects, block.subject), replicates)
 
-    return lookup(flatten(lax.map(block_predictions, plan.blocks)), plan.position[:, None])
+    return flatten(lax.map(block_predictions, plan.blocks))
 
 
 def _walk_block(build: Build, block: Block, features: Features, effects: Any, replicates: int) -> Array:
@@ -78,9 +78,7 @@ def _walk_block(build: Build, block: Block, features: Features, effects: Any, re
 
     earlier = None
     if block.histories is not None:
-        earlier = stored(
-            remains(lookup(systems, block.histories.regime), block.histories, modifiers, features)
-        )
+        earlier = stored(remains(lookup(systems, block.histories.regime), block.histories, modifiers, features))
 
     def take_step(carry: tuple[State, Any], step: _Step) -> tuple[Any, Any]:
         system = lookup(systems, step.regime)
@@ -89,7 +87,7 @@ def _walk_block(build: Build, block: Block, features: Features, effects: Any, re
         if earlier is not None:
             added = lookup(earlier, jnp.maximum(step.history, 0))
             state = tuple(x + jnp.where(step.history < 0, 0.0, y) for x, y in zip(state, added, strict=True))
-        flows = {number: _add_exactly(*flow, step.rates[number]) for number, flow in flows.items()}
+        flows = {number: _add_exactly(flow, step.rates[number]) for number, flow in flows.items()}
         return (state, flows), (state, _rates(flows))
 
     lanes = steps.fresh.shape[1]
@@ -102,8 +100,9 @@ def _walk_block(build: Build, block: Block, features: Features, effects: Any, re
     return each(lambda structure, x: structure.prediction(x), *inputs, len(observed), observed)
 
 
-def _add_exactly(total: Values, error: Values, change: Values) -> tuple[Values, Values]:
+def _add_exactly(flow: tuple[Values, Values], change: Values) -> tuple[Values, Values]:
     """Knuth's two-sum, so that a fast infusion leaves no trace in a slow one that it overlapped."""
+    total, error = flow
     result = total + change
     part = result - total
     return result, error + ((total - (result - part)) + (change - part))

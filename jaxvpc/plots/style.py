@@ -24,15 +24,13 @@ def facets(count: int, ax: Any, heights: Sequence[float] = (3.6,)) -> tuple[Figu
         axes = np.asarray(ax, object).ravel()
         if len(axes) != count * tiers:
             raise ValueError(f"This plot has {count * tiers} panels, and ax= holds {len(axes)}.")
-        for tier in axes.reshape(tiers, count):
-            for other in tier[1:]:
+        for row in axes.reshape(tiers, count):
+            for other in row[1:]:
                 if not other.get_shared_y_axes().get_siblings(other)[1:]:
-                    other.sharey(tier[0])
+                    other.sharey(row[0])
         return axes[0].get_figure(root=True), axes.reshape(tiers, count).T
     if count > MAX_FACETS:
-        raise ValueError(
-            f"There are {count:,} panels, and one plot holds {MAX_FACETS}. Group the values first."
-        )
+        raise ValueError(f"There are {count:,} panels, and one plot holds {MAX_FACETS}. Group the values first.")
     columns = count if count <= 3 else math.ceil(count**0.5)
     rows = -(-count // columns)
     figure, grid = plt.subplots(
@@ -47,12 +45,12 @@ def facets(count: int, ax: Any, heights: Sequence[float] = (3.6,)) -> tuple[Figu
     for spare in panels[count:].ravel():
         spare.remove()
     for stack in panels[:count]:
-        for tier, axes in enumerate(stack):
-            axes.spines[["top", "right"]].set_visible(False)
-            if axes is not panels[0, tier]:
-                axes.sharey(panels[0, tier])
+        for tier, panel in enumerate(stack):
+            panel.spines[["top", "right"]].set_visible(False)
+            if panel is not panels[0, tier]:
+                panel.sharey(panels[0, tier])
             if tier:
-                axes.sharex(stack[0])
+                panel.sharex(stack[0])
     return figure, panels[:count]
 
 
@@ -81,9 +79,7 @@ def annotate(figure: Figure, first: Axes, title: Sequence[str], handles: Sequenc
     if own:
         figure.suptitle(text, fontsize="medium")
         if handles:
-            figure.legend(
-                handles=handles, loc="outside lower center", ncols=2, frameon=False, fontsize="small"
-            )
+            figure.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False, fontsize="small")
     else:
         first.set_title("\n".join(filter(None, [text, first.get_title()])), fontsize="small")
         if handles:

@@ -44,9 +44,7 @@ def plot_vpc(
         if points is not None:
             _draw_points(main, _rows(points, key))
         for percentile, curve in curves.groupby("percentile"):
-            _draw_curve(
-                main, curve, VERMILION if percentile == 50 else BLUE, solid=percentile == 50, floor=floor
-            )
+            _draw_curve(main, curve, VERMILION if percentile == 50 else BLUE, solid=percentile == 50, floor=floor)
         edges = np.union1d(curves["left"], curves["right"])
         main.vlines(edges, 0.975, 1, transform=main.get_xaxis_transform(), color=INK, linewidth=0.8)
         main.set_title(plain(", ".join(f"{name}: {value}" for name, value in key.items())), fontsize="medium")
@@ -103,9 +101,7 @@ def _draw_curve(axes: Axes, curve: pd.DataFrame, colour: str, *, solid: bool, fl
     if left == right:
         left, right = left + np.array([-1, 1]) * (0.05 * abs(left) or 0.5)
     x = np.r_[left, curve["x"], right]
-    lower, median, upper = (
-        np.pad(curve[name].to_numpy(), 1, "edge") for name in ("lower", "median", "upper")
-    )
+    lower, median, upper = (np.pad(curve[name].to_numpy(), 1, "edge") for name in ("lower", "median", "upper"))
     if floor is not None:
         lower, upper = np.maximum(lower, floor), np.maximum(upper, floor)
     axes.fill_between(x, lower, upper, color=colour, alpha=_BAND, linewidth=0, zorder=2)
@@ -128,24 +124,16 @@ def _legend(
 ) -> list[Any]:
     values = percentiles["percentile"].unique()
     outer = [f"{value:g}" for value in values if value != 50]
-    names = (
-        f"percentiles {', '.join(outer[:-1])} and {outer[-1]}"
-        if outer[1:]
-        else f"percentile {''.join(outer)}"
-    )
+    names = f"percentiles {', '.join(outer[:-1])} and {outer[-1]}" if outer[1:] else f"percentile {''.join(outer)}"
     curves = [("median", VERMILION, True)] * (50 in values) + [(names, BLUE, False)] * bool(outer)
     sides = [] if censored is None else censored["side"].unique()
     fractions = [(f"fraction {side} the limit", _SIDE_COLOURS[side], side == "below") for side in sides]
     handles: list[Any] = []
     if percentiles["observed"].notna().any():
-        handles += [
-            Line2D([], [], label=f"Observed {name}", **_observed_style(solid)) for name, _, solid in curves
-        ]
+        handles += [Line2D([], [], label=f"Observed {name}", **_observed_style(solid)) for name, _, solid in curves]
         if points is not None:
             marks = {"Observations": "o"} | ({"Censored, at the limit": "v"} if points["side"].any() else {})
-            handles += [
-                Line2D([], [], ls="", marker=m, ms=3.5, color=GREY, label=text) for text, m in marks.items()
-            ]
+            handles += [Line2D([], [], ls="", marker=m, ms=3.5, color=GREY, label=text) for text, m in marks.items()]
     return handles + [
         Patch(facecolor=(colour, _BAND), edgecolor=colour, label=f"Simulated {name} ({100 * level:g}% band)")
         for name, colour, _ in curves + fractions

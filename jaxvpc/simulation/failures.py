@@ -20,9 +20,7 @@ def explain(model: Model, study: Study, subject: int, eta: dict[str, Any]) -> st
         if not np.isfinite(value):
             return f"For ID {label}, eta[{name!r}] is {value}. Check that Ω is positive semi-definite."
     for regime in np.flatnonzero(schedule.regime_subject == subject):
-        covariates = {
-            name: jnp.asarray(values[regime]) for name, values in schedule.regime_covariates.items()
-        }
+        covariates = {name: jnp.asarray(values[regime]) for name, values in schedule.regime_covariates.items()}
         structure = as_float(model).structure(as_float(eta), covariates)
         rows = schedule.regime == regime
         values = structure.parameters()

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxvpc.arrays import is_concrete
+from jaxvpc.arrays import is_concrete, on_cpu
 from jaxvpc.data.study import Study
 from jaxvpc.errors import require_count
 from jaxvpc.model.model import Model
@@ -17,7 +17,7 @@ from jaxvpc.model.planning import schedule_for
 from jaxvpc.model.random import as_key
 from jaxvpc.simulation.sources import NotFinite, Simulated, Source, Stored
 from jaxvpc.simulation.targets import Target, resolve
-from jaxvpc.simulation.tiles import default_threads, on_cpu, run_tiles
+from jaxvpc.simulation.tiles import default_threads, run_tiles
 
 MAX_COUNT = 1_000_000_000
 
@@ -55,13 +55,9 @@ class Replicates:
             raise TypeError("Replicates runs on the host. Under jit, vmap or grad, use jax.vmap of simulate.")
         count = require_count("count", count, MAX_COUNT)
         size = None if tile is None else require_count("tile", tile, 2**20)
-        self._start(
-            study, Simulated(model, study, target, as_key(key), count, size), count, threads, progress
-        )
+        self._start(study, Simulated(model, study, target, as_key(key), count, size), count, threads, progress)
 
-    def _start(
-        self, study: Study, source: Source, count: int, threads: int | None, progress: bool | None
-    ) -> None:
+    def _start(self, study: Study, source: Source, count: int, threads: int | None, progress: bool | None) -> None:
         self.study, self.source, self.count, self._progress = study, source, count, progress
         self._threads = default_threads() if threads is None else require_count("threads", threads, 4096)
 
@@ -128,6 +124,4 @@ class Replicates:
         return self.count
 
     def __repr__(self) -> str:
-        return (
-            f"{self.count:,} replicates of {len(self.study.dv):,} observations; target: {self.source.label}"
-        )
+        return f"{self.count:,} replicates of {len(self.study.dv):,} observations; target: {self.source.label}"

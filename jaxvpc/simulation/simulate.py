@@ -5,19 +5,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Key
 
-from jaxvpc.arrays import as_float, stored
+from jaxvpc.arrays import as_float, in_batches, lookup, stored
 from jaxvpc.data.plan import Plan
 from jaxvpc.data.study import Study
 from jaxvpc.model.model import Model
 from jaxvpc.model.planning import plan_for
-from jaxvpc.model.prediction import predict_columns
+from jaxvpc.model.prediction import predict_packed
 from jaxvpc.model.random import as_key, fold_in
 from jaxvpc.simulation.targets import Target, resolve
 
 
-def simulate(
-    model: Model, study: Study, *, key: Array, target: Target | None = None
-) -> Float[Array, " observation"]:
+def simulate(model: Model, study: Study, *, key: Array, target: Target | None = None) -> Float[Array, " observation"]:
     """Simulate one data set, uncensored, under ``target`` (by default ``Population()``).
 
     It works under ``jit``, ``vmap`` and ``grad``. A parameter outside its range gives NaN.
@@ -43,8 +41,10 @@ def simulate_tile(
     """One data set for each key."""
     model = as_float(model)
     effect_keys, error_keys = streams(keys)
-    eta = stored(target.effects(model, effect_keys, plan.subjects))
-    prediction = stored(predict_columns(model, plan, eta).T)
-    return jax.vmap(model.error.sample)(
-        error_keys, jnp.broadcast_to(prediction, (len(keys), prediction.shape[1]))
-    )
+    packed = predict_packed(model, plan, stored(target.effects(model, effect_keys, plan.subjects)))
+
+    def observe(keys: Key[Array, " batch"], packed: Float[Array, "slot #batch"]) -> Array:
+        prediction = lookup(packed, plan.position[:, None]).T
+        return jax.vmap(model.error.sample)(keys, jnp.broadcast_to(prediction, (len(keys), len(plan.position))))
+
+    return in_batches(observe, error_keys, packed, values=len(plan.position))

@@ -1,16 +1,14 @@
 """Where replicates come from: a model, or an array made elsewhere."""
 
 import abc
-import functools
 from typing import Any
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Key
 
-from jaxvpc.arrays import as_float
+from jaxvpc.arrays import as_float, on_cpu
+from jaxvpc.data.plan import Plan
 from jaxvpc.data.study import Study
 from jaxvpc.errors import SimulationError, StudyError, listing
 from jaxvpc.model.model import Model
@@ -18,9 +16,10 @@ from jaxvpc.model.planning import plan_for, schedule_for
 from jaxvpc.model.prediction import predict
 from jaxvpc.model.random import fold_in
 from jaxvpc.simulation.failures import explain
+from jaxvpc.simulation.kernels import compiled
 from jaxvpc.simulation.simulate import simulate_tile, streams
 from jaxvpc.simulation.targets import Target
-from jaxvpc.simulation.tiles import default_tile, on_cpu
+from jaxvpc.simulation.tiles import default_tile, meanwhile
 
 _EXAMINED = 1000
 """After a failure, this many replicates are run to see how common it is."""
@@ -46,17 +45,9 @@ class Source(abc.ABC):
         """The population prediction."""
 
 
-def _simulate_from(
-    arrays: Any, start: Array, static: Any, size: int
-) -> Float[Array, "replicate observation"]:
-    model, plan, target, key = eqx.combine(arrays, jax.tree.unflatten(*static))
+@compiled
+def _simulate_from(start: Array, model: Model, plan: Plan, target: Target, key: Array, size: int) -> Array:
     return simulate_tile(model, plan, target, fold_in(key, start + jnp.arange(size, dtype=jnp.uint32)))
-
-
-@functools.cache
-def _kernel() -> Any:
-    options = {"xla_cpu_prefer_vector_width": 512} if on_cpu() else None
-    return jax.jit(_simulate_from, static_argnums=(2, 3), compiler_options=options)
 
 
 class Simulated(Source):
@@ -65,15 +56,11 @@ class Simulated(Source):
     ) -> None:
         self.model, self.study, self.target, self.key, self.count = model, study, target, key, count
         self.label = target.label
-        steps = int(schedule_for(model, study).events["step"].sum())
-        self.size = size or default_tile(max(len(study.dv), steps // 4))
-        inputs = model, plan_for(model, study, self.size), target, key
-        arrays, rest = eqx.partition(inputs, eqx.is_array)
-        leaves, tree = jax.tree.flatten(rest)
-        self._arrays, self._static = jax.tree.map(_strongly_typed, arrays), (tree, tuple(leaves))
+        self.size = size or default_tile(max(len(study.dv), schedule_for(model, study).steps // 4))
+        self._kernel = _simulate_from(model, plan_for(model, study, self.size), target, key, self.size)
 
     def _draw(self, start: int) -> Float[Array, "replicate observation"]:
-        return _kernel()(self._arrays, np.uint32(start), self._static, self.size)
+        return self._kernel(np.uint32(start))
 
     def tile(self, start: int) -> Float[Array, "replicate observation"]:
         y = self._draw(start)
@@ -89,7 +76,7 @@ class Simulated(Source):
         for first in range(start, stop, self.size):
             rows, columns = np.nonzero(~np.isfinite(np.asarray(self._draw(first))[: stop - first]))
             failed[first - start + rows, design.subject[columns]] = True
-        row, subject = np.argwhere(failed)[0]
+        row, subject = np.argwhere(failed)[0].tolist()
         keys, _ = streams(fold_in(self.key, jnp.array([start + row], jnp.uint32)))
         eta = self.target.effects(as_float(self.model), keys, len(design.subjects))
         cause = explain(self.model, self.study, subject, {name: x[subject, 0] for name, x in eta.items()})
@@ -99,21 +86,15 @@ class Simulated(Source):
         )
 
     def pred(self) -> Float[np.ndarray, " observation"]:
-        values = np.asarray(predict(self.model, self.study), float)
+        with meanwhile(lambda: self._draw(0)):
+            values = np.asarray(predict(self.model, self.study), float)
         failed = np.unique(self.study.design.subject[~np.isfinite(values)])
         if failed.size:
             cause = explain(
                 self.model, self.study, failed[0], {name: np.zeros(()) for name in self.model.effects.names}
             )
-            raise SimulationError(
-                f"PRED is not finite for ID {listing(self.study.subjects[failed])}. {cause}"
-            )
+            raise SimulationError(f"PRED is not finite for ID {listing(self.study.subjects[failed])}. {cause}")
         return values
-
-
-def _strongly_typed(leaf: Any) -> Any:
-    """A weakly typed scalar would compile the kernel again."""
-    return leaf.astype(leaf.dtype) if getattr(leaf, "weak_type", False) else leaf
 
 
 class Stored(Source):
@@ -131,16 +112,12 @@ class Stored(Source):
         finite = np.isfinite(self.y)
         observations.refuse(
             ~finite.all(axis=0),
-            lambda i: (
-                f"the value in replicate {finite[:, i].argmin()} is not finite. Correct the simulation."
-            ),
+            lambda i: f"the value in replicate {finite[:, i].argmin()} is not finite. Correct the simulation.",
         )
         self._pred = None if pred is None else np.array(pred, float)
         if self._pred is not None:
             if self._pred.shape != (size,):
-                raise StudyError(
-                    f"pred= has shape {self._pred.shape}, and the study has {size:,} observations."
-                )
+                raise StudyError(f"pred= has shape {self._pred.shape}, and the study has {size:,} observations.")
             observations.refuse(~np.isfinite(self._pred), lambda _: "pred= is not finite. Correct it.")
         self.size = min(default_tile(size), len(self.y))
 
@@ -151,6 +128,4 @@ class Stored(Source):
     def pred(self) -> Float[np.ndarray, " observation"]:
         if self._pred is not None:
             return self._pred
-        return self.study.design.observations.complete(
-            "PRED", "for prediction correction unless pred= is given"
-        )
+        return self.study.design.observations.complete("PRED", "for prediction correction unless pred= is given")

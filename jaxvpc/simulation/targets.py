@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float, Key
 
+from jaxvpc.arrays import in_batches
 from jaxvpc.data.study import Study
 from jaxvpc.model.model import Model
 from jaxvpc.model.prediction import EtaLike, align_effects
@@ -36,7 +37,8 @@ class Population(Target):
     def effects(
         self, model: Model, keys: Key[Array, " replicate"], subjects: int
     ) -> dict[str, Float[Array, "subject #replicate"]]:
-        return jax.vmap(lambda key: model.effects.sample(key, subjects), out_axes=1)(keys)
+        eta = in_batches(jax.vmap(lambda key: model.effects.sample(key, subjects)), keys, values=subjects)
+        return {name: values.T for name, values in eta.items()}
 
 
 class Conditional(Target):

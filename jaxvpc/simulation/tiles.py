@@ -1,8 +1,9 @@
 """The host driver: threads, progress and interruption for work that comes in tiles of replicates."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,19 +11,18 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-_CPU_VALUES, _ACCELERATOR_VALUES = 2**19, 2**26
+from jaxvpc.arrays import on_cpu
+
+_CPU_VALUES, _ACCELERATOR_VALUES = 2**20, 2**26
 _CPU_TILE, _ACCELERATOR_TILE = 256, 4096
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+_COMPILING_SECONDS = 0.2
 
 
 def default_tile(values: int) -> int:
     """Replicates per tile, for this many values each. It ignores the count, so one kernel serves all counts."""
     budget, largest = (_CPU_VALUES, _CPU_TILE) if on_cpu() else (_ACCELERATOR_VALUES, _ACCELERATOR_TILE)
     # Up to 16 replicates are worth leaving the cache for: they fill the processor's vectors.
-    fitting = max(budget // values, min(16, 32 * _CPU_VALUES // values), 1)
+    fitting = max(budget // values, min(16, 16 * _CPU_VALUES // values), 1)
     return min(1 << (fitting.bit_length() - 1), largest)
 
 
@@ -33,9 +33,37 @@ def default_threads() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def run_tiles(
-    work: Callable[[int], Any], *, count: int, tile: int, threads: int, progress: bool | None
-) -> Any:
+def _with_own_settings(function: Callable[[], object]) -> Callable[[], None]:
+    """JAX's context managers are local to a thread, so hand this one's on."""
+    x64, device = jax.config.read("jax_enable_x64"), jax.config.jax_default_device  # type: ignore[attr-defined]
+
+    def call() -> None:
+        with jax.enable_x64(x64), jax.default_device(device):
+            function()
+
+    return call
+
+
+@contextlib.contextmanager
+def meanwhile(function: Callable[[], object]) -> Iterator[None]:
+    """If the block takes long enough to be compiling, let another core compile ``function`` too.
+
+    A failure is left for the call that needs the result to raise.
+    """
+
+    def attempt() -> None:
+        with contextlib.suppress(Exception):
+            function()
+
+    timer = threading.Timer(_COMPILING_SECONDS, _with_own_settings(attempt))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def run_tiles(work: Callable[[int], Any], *, count: int, tile: int, threads: int, progress: bool | None) -> Any:
     """Stack ``work(start)`` over the tiles, cut to ``count`` rows.
 
     Any exception, Ctrl-C included, stops all threads after their current tile. That of the earliest tile is raised.
@@ -44,8 +72,6 @@ def run_tiles(
     lock, stop = threading.Lock(), threading.Event()
     failures: dict[int, BaseException] = {}
     results: list[Any] = []
-    # JAX's context managers are local to a thread.
-    x64, device = jax.config.read("jax_enable_x64"), jax.config.jax_default_device  # type: ignore[attr-defined]
 
     def keep(start: int, part: Any) -> None:
         with lock:
@@ -58,29 +84,26 @@ def run_tiles(
             bar.update(rows)
 
     def serve() -> None:
-        with jax.enable_x64(x64), jax.default_device(device):
-            while not stop.is_set():
-                with lock:
-                    start = next(pending, None)
-                if start is None:
-                    return
-                try:
-                    keep(start, work(start))
-                except Exception as error:
-                    failures[start] = error
-                    stop.set()
+        while not stop.is_set():
+            with lock:
+                start = next(pending, None)
+            if start is None:
+                return
+            try:
+                keep(start, work(start))
+            except Exception as error:
+                failures[start] = error
+                stop.set()
 
     helpers = min(threads, -(-count // tile)) - 1
     disable = None if progress is None else not progress
     with (
-        tqdm(
-            total=count, unit=" replicates", delay=0 if progress else 2, leave=False, disable=disable
-        ) as bar,
+        tqdm(total=count, unit=" replicates", delay=0 if progress else 2, leave=False, disable=disable) as bar,
         ThreadPoolExecutor(max(helpers, 1)) as pool,
     ):
         try:
             for _ in range(helpers):
-                pool.submit(serve)
+                pool.submit(_with_own_settings(serve))
             serve()
         finally:
             stop.set()

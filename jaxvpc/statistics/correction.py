@@ -23,8 +23,6 @@ def prediction_correction(
     return Affine(scale, lower_bound * (1 - scale))
 
 
-def log_prediction_correction(
-    pred: Float[Either, " observation"], bin_median: Float[Either, " observation"]
-) -> Affine:
+def log_prediction_correction(pred: Float[Either, " observation"], bin_median: Float[Either, " observation"]) -> Affine:
     """y + m − PRED, for values that are logarithms."""
     return Affine(np.ones(pred.shape), bin_median - pred)

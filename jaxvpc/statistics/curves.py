@@ -43,7 +43,7 @@ class Layout:
         if self.correction is not None:
             y *= self.correction.scale[None].astype(y.dtype)
             y += self.correction.shift[None].astype(y.dtype)
-        counts, fractions = np.diff(self.bounds)[None], None
+        counts, fractions = np.diff(self.bounds).astype(np.int32)[None], None
         if side is not None:
             side = xp.take(side, self.order, axis=1, mode="clip")
             below, above = count_within(side < 0, self.bounds), count_within(side > 0, self.bounds)
@@ -53,6 +53,4 @@ class Layout:
             elif mask:
                 y = xp.where(side < 0, -np.inf, xp.where(side > 0, np.inf, y))
         ordered = sort_within(y, self.bounds)
-        return Curves(
-            sorted_quantiles(ordered, self.bounds[:-1], counts, self.probabilities, self.method), fractions
-        )
+        return Curves(sorted_quantiles(ordered, self.bounds[:-1], counts, self.probabilities, self.method), fractions)

@@ -89,9 +89,7 @@ def history(seed, *, depot, peripherals, modified, changing, infusions=True, sub
     table = pd.DataFrame(rows)
     # A compartment with no way out has no steady state, so its doses go to the central one.
     for number, name in enumerate(["Q", "Q2"], depot + 2):
-        table.loc[(table["CMT"] == number) & (table.groupby("ID")[name].transform("min") < 1e-6), "CMT"] = (
-            depot + 1
-        )
+        table.loc[(table["CMT"] == number) & (table.groupby("ID")[name].transform("min") < 1e-6), "CMT"] = depot + 1
     return table
 
 

@@ -83,9 +83,7 @@ def _subject(rows, depot, peripherals):
             earliest = -int((lag + duration) // interval)
             entered = _advance(matrix, zero, unit * rate, duration) if rate else unit * amount
             since = (1 - earliest) * interval - lag - duration
-            amounts = amounts + _geometric_sum(
-                _exponential(matrix * interval), _advance(matrix, entered, zero, since)
-            )
+            amounts = amounts + _geometric_sum(_exponential(matrix * interval), _advance(matrix, entered, zero, since))
         for k in range(earliest, int(row["ADDL"]) + 1):
             start = time + k * interval + lag
             if rate:
@@ -102,9 +100,6 @@ def concentrations(table, *, depot, peripherals):
     with decimal.localcontext(prec=60):
         values = []
         for _, subject in table.groupby("ID", sort=False):
-            rows = [
-                {name: Decimal(repr(float(x))) for name, x in row.items()}
-                for row in subject.to_dict("records")
-            ]
+            rows = [{name: Decimal(repr(float(x))) for name, x in row.items()} for row in subject.to_dict("records")]
             values += _subject(rows, int(depot), peripherals)
     return np.array(values)

@@ -87,8 +87,7 @@ def test_gradients_are_exact_where_rate_constants_coincide(precision, peripheral
     for name in gradient:
         up, down = (
             (
-                oracle.concentrations(table.assign(**{name.upper(): table[name.upper()] * factor}), **shape)
-                @ weights
+                oracle.concentrations(table.assign(**{name.upper(): table[name.upper()] * factor}), **shape) @ weights
                 for factor in (1 + 1e-6, 1 - 1e-6)
             )
             if modified or name.islower()
@@ -106,8 +105,8 @@ def test_the_gradient_at_no_exchange_is_the_one_sided_derivative(precision):
     def individual(theta, eta, cov):
         return jaxvpc.ThreeCompartment(1.0, 20.0, theta, 400.0, 0.0, 400.0, ka=0.05)
 
-    found = jax.jacfwd(
-        lambda q: jaxvpc.predict(jaxvpc.Model(individual, theta=q, error=jaxvpc.Additive(sd=1)), study)
-    )(0.0)
+    found = jax.jacfwd(lambda q: jaxvpc.predict(jaxvpc.Model(individual, theta=q, error=jaxvpc.Additive(sd=1)), study))(
+        0.0
+    )
     at = [oracle.concentrations(table.assign(Q=q), depot=True, peripherals=2) for q in (1e-7, 2e-7)]
     np.testing.assert_allclose(found, (at[1] - at[0]) / 1e-7, rtol=1e-5 if precision == "float64" else 1e-2)

@@ -13,7 +13,7 @@ from ..helpers import fixed
 
 def sampled_after_every_row(table):
     """The files give a value on dose rows too: the one just after the row has been applied."""
-    samples = table.assign(EVID=0, **{name: 0 for name in ("AMT", "CMT", "RATE", "II", "ADDL", "SS")})
+    samples = table.assign(EVID=0, **dict.fromkeys(("AMT", "CMT", "RATE", "II", "ADDL", "SS"), 0))
     return jaxvpc.read_study(pd.concat([table[table["EVID"] != 0], samples]).sort_index(kind="stable"))
 
 
@@ -22,9 +22,7 @@ def test_dosing_scenarios(reference, precision, name, rtol):
     table = pd.read_csv(reference / "dosing" / f"{name}.csv")
 
     def individual(theta, cov):
-        dosing = jaxvpc.Dosing(
-            bioavailability=cov["BIOAV"], lag=cov["LAGT"], rate=cov["RAT2"], duration=cov["DUR2"]
-        )
+        dosing = jaxvpc.Dosing(bioavailability=cov["BIOAV"], lag=cov["LAGT"], rate=cov["RAT2"], duration=cov["DUR2"])
         return jaxvpc.OneCompartment(1.1, 20, ka=1.5, dosing={2: dosing}, output=lambda c: 1000 * c)
 
     found = jaxvpc.predict(fixed(individual), sampled_after_every_row(table))

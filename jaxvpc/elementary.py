@@ -1,0 +1,67 @@
+"""exp and log for the inner loops. In float64 on a CPU, XLA's own take up to three times as long."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+_POWER_OF_TWO = [math.log(2) ** n / math.factorial(n) for n in range(13)]
+_TWICE_ARTANH = [2 / (2 * n + 1) for n in range(9)]
+_MANTISSA, _BIAS = 52, 1023
+
+
+def polynomial(x: Float[Array, "*shape"], coefficients: Sequence[float]) -> Float[Array, "*shape"]:
+    """Estrin's scheme, from the constant term up. Its short dependency chains keep a CPU's units busy."""
+    terms: list[Any] = list(coefficients)
+    while len(terms) > 1:
+        pairs = [low + high * x for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        terms, x = pairs + terms[2 * len(pairs) :], x * x
+    return terms[0]
+
+
+def _bits(x: Any) -> Array:
+    return lax.bitcast_convert_type(x, jnp.int64)
+
+
+def _float(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, jnp.float64)
+
+
+def _exp(x: Array) -> Array:
+    power = x * math.log2(math.e)
+    power = jnp.where(power < -_BIAS, -float(_BIAS), power)
+    whole = lax.round(power, lax.RoundingMethod.TO_NEAREST_EVEN)
+    return polynomial(power - whole, _POWER_OF_TWO) * _float(_bits(whole + (2.0**_MANTISSA + _BIAS)) << _MANTISSA)
+
+
+def _log(x: Array) -> Array:
+    """Write x as 2^k·m with m between √½ and √2; log m is 2·artanh((m − 1)/(m + 1))."""
+    root_half = _bits(math.sqrt(0.5))
+    shifted = _bits(x) + (_bits(1.0) - root_half)
+    k = _float(lax.shift_right_logical(shifted, np.int64(_MANTISSA)) | _bits(2.0**_MANTISSA)) - (2.0**_MANTISSA + _BIAS)
+    m = _float((shifted & (2**_MANTISSA - 1)) + root_half)
+    s = (m - 1) / (m + 1)
+    return k * math.log(2) + s * polynomial(s * s, _TWICE_ARTANH)
+
+
+def _where_faster(own: Callable[[Array], Array], usual: Callable[[Array], Array], x: Array) -> Array:
+    return lax.platform_dependent(x, cpu=own, default=usual) if x.dtype == jnp.float64 else usual(x)
+
+
+@jax.custom_jvp
+def exp(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """For x ≤ 0."""
+    return _where_faster(_exp, jnp.exp, x)
+
+
+exp.defjvps(lambda tangent, value, _: tangent * value)
+
+
+def log(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """For positive, normal x that is not differentiated."""
+    return _where_faster(_log, jnp.log, x)

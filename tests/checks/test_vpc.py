@@ -1,0 +1,117 @@
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxvpc
+
+from ..helpers import KEY, bolus_design, bolus_model, study_of
+
+
+def outside(text, *, pred=None, **options):
+    """A study whose two replicates repeat its observed values."""
+    study = study_of(text, **options)
+    return jaxvpc.Replicates.from_array(study, [study.dv] * 2, pred=pred)
+
+
+def simulated(design, count=200, **options):
+    study = jaxvpc.read_study(design, **options)
+    study = study.with_observations(jaxvpc.Replicates(bolus_model(), study, key=KEY, count=count + 1).to_array()[-1])
+    return jaxvpc.Replicates(bolus_model(), study, key=KEY, count=count)
+
+
+def test_the_table_is_what_pandas_computes():
+    replicates = simulated(bolus_design(doses=(50, 100, 200), ARM=["b", "a"]))
+    result = jaxvpc.vpc(
+        replicates, bins=[0, 3, 12], stratify="ARM", percentiles=[10, 50], level=0.9, correction="prediction"
+    )
+    table = pd.concat([replicates.study.observations.assign(REPLICATE=-1), replicates.to_frame()], ignore_index=True)
+    table = table.assign(PRED=np.tile(replicates.pred, 201), late=table["TIME"] >= 3)
+    groups = [table["ARM"], table["late"], table["REPLICATE"]]
+    corrected = table["DV"] * table["PRED"].groupby(groups).transform("median") / table["PRED"]
+    curves = corrected.groupby(groups).quantile([0.1, 0.5]).unstack("REPLICATE").to_numpy()
+    expected = np.c_[curves[:, 0], np.quantile(curves[:, 1:], [0.05, 0.5, 0.95], axis=1).T]
+    np.testing.assert_allclose(result.to_frame()[["observed", "lower", "median", "upper"]], expected, rtol=1e-12)
+    assert result.bins[["ARM", "x", "n"]].values.tolist() == [
+        ["a", 1.5, 20],
+        ["a", 8, 30],
+        ["b", 1.5, 20],
+        ["b", 8, 30],
+    ]
+
+
+def test_correction_with_a_lower_bound():
+    replicates = outside("ID,TIME,DV 1,1,12 2,1,15 3,1,15", pred=[11, 14, 20])
+    assert jaxvpc.vpc(replicates, correction="prediction", lower_bound=10).points["y"][0] == pytest.approx(18)
+    assert jaxvpc.vpc(replicates, correction="log-prediction").points["y"].tolist() == [15, 15, 9]
+
+
+def test_a_record_with_pred_zero_is_left_out_on_both_sides_and_counted():
+    result = jaxvpc.vpc(outside("ID,TIME,DV,PRED 1,0,9,0 1,1,2,2 1,2,4,2"), bins=1, correction="prediction")
+    assert result.left_out == 1
+    assert result.to_frame().query("percentile == 50")[["n", "observed", "median"]].values.tolist() == [[2, 3, 3]]
+    assert "Left out on both sides: 1" in repr(result)
+
+
+def test_each_arm_has_its_own_bins():
+    result = jaxvpc.vpc(outside("ID,TIME,DV,ARM 1,1,1,A 1,2,1,A 2,24,1,B 2,48,1,B 3,5,1,C"), stratify="arm", bins=2)
+    assert result.bins[["arm", "x"]].values.tolist() == [["A", 1], ["A", 2], ["B", 24], ["B", 48], ["C", 5]]
+    assert [axes.get_title() for axes in result.plot().axes] == ["arm: A", "arm: B", "arm: C"]
+
+
+def test_a_third_censored_at_each_end():
+    result = jaxvpc.vpc(outside("ID,TIME,DV 1,1,1 2,1,5 3,1,9", lloq=2, uloq=8))
+    assert result.censored["observed"].tolist() == pytest.approx([1 / 3, 1 / 3])
+    np.testing.assert_array_equal(result.to_frame()["observed"], [np.nan, 5, np.nan])
+
+
+def test_a_true_model_stays_in_its_band_under_censoring_and_correction():
+    replicates = simulated(bolus_design(subjects=2000, times=(4,), doses=(40, 400)), lloq=1)
+    result = jaxvpc.vpc(replicates, correction="prediction", level=0.99)
+    for table in (result.to_frame(), result.censored):
+        assert table["observed"].between(table["lower"], table["upper"]).all()
+    assert result.censored["observed"][0] > 0.3
+    assert "quantifiable" in repr(result)
+
+
+def test_a_design_without_dv_gives_the_bands_alone():
+    result = jaxvpc.vpc(jaxvpc.Replicates(bolus_model(), jaxvpc.read_study(bolus_design()), key=KEY, count=20), x="TAD")
+    assert result.to_frame()["observed"].isna().all()
+    assert result.to_frame()["median"].notna().all()
+    assert not any("Observed" in text.get_text() for text in result.plot().legends[0].get_texts())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"x": "HOUR"}, "no column 'HOUR'"),
+        ({"x": "AGE"}, r"row 1 \(ID 2\): AGE is missing"),
+        ({"stratify": "AGE"}, r"row 1 \(ID 2\): AGE is missing"),
+        ({"percentiles": [0.05, 0.5, 0.95]}, "0 to 100"),
+        ({"level": 95}, "between 0 and 1"),
+        ({"correction": True}, "'prediction', 'log-prediction'"),
+        ({"correction": "prediction"}, "no column 'PRED'"),
+        ({"lower_bound": 1}, "goes with"),
+    ],
+)
+def test_bad_settings_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        jaxvpc.vpc(outside("ID,TIME,DV,AGE 1,1,1,30 2,1,1,."), **options)
+
+
+def test_the_plot_shows_the_table():
+    result = jaxvpc.vpc(simulated(bolus_design()), percentiles=[50])
+    _, axes = plt.subplots()
+    assert result.plot(ax=axes, log_y=True, xlabel="Time (h)") is axes.figure
+    assert (axes.get_yscale(), axes.get_xlabel()) == ("log", "Time (h)")
+    assert "population" in axes.get_title()
+    np.testing.assert_array_equal(axes.lines[-1].get_xydata(), result.to_frame()[["x", "observed"]])
+    assert len(axes.lines[0].get_xdata()) == 100
+
+
+def test_labels_stay_text():
+    result = jaxvpc.vpc(outside(r"ID,TIME,DV,ARM 1,1,1,<b>$\oops{$", lloq=0.1), stratify="ARM")
+    assert "&lt;b&gt;" in result._repr_html_()
+    figure = result.plot()
+    figure.canvas.draw()
+    assert len(figure.axes) == 2
