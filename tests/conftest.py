@@ -37,11 +37,11 @@ def reference():
 
 
 @pytest.fixture(scope="session")
-def checkout():
-    root = Path(__file__).parents[1]
-    if not (root / "pyproject.toml").exists():
-        pytest.skip("the documents and examples are not part of an installed copy")
-    return root
+def checkout(pytestconfig):
+    for root in (Path(__file__).parents[1], pytestconfig.rootpath):
+        if (root / "jaxvpc" / "py.typed").exists() and (root / "docs").exists():
+            return root
+    return pytest.skip("the documents and examples are in the source tree only")
 
 
 @pytest.fixture(autouse=True)

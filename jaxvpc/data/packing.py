@@ -63,7 +63,7 @@ def fill_lanes(
             pattern[size] = min(left[size], room // sizes[size])
             room -= pattern[size] * sizes[size]
         kinds = np.flatnonzero(pattern)
-        copies, filled = (left[kinds] // pattern[kinds]).min(), 0
+        copies, filled = int((left[kinds] // pattern[kinds]).min()), 0
         for size in kinds.tolist():
             taken = np.arange(copies * pattern[size])
             segments = order[cursor[size] + taken]

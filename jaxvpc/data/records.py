@@ -14,6 +14,8 @@ from jaxvpc.errors import StudyError
 MAX_ADDL = 1_000_000
 MODELLED_RATE, MODELLED_DURATION = -1, -2
 
+_SUMMARY_LABELS = ("total", "totals", "grand total", "sum", "mean", "average", "median")
+
 RepeatedIds = Literal["refuse", "separate", "merge"]
 
 
@@ -74,6 +76,11 @@ def group_subjects(table: Table, repeated_ids: RepeatedIds) -> Table:
         raise StudyError(f"{table.source} has no records.")
     labels = table.frame["ID"]
     table.refuse(labels.isna().to_numpy(), lambda _: "ID is missing. Give every row its subject's label.")
+    last = np.arange(len(labels)) == len(labels) - 1
+    table.refuse(
+        last & (str(labels.iloc[-1]).lower() in _SUMMARY_LABELS),
+        lambda _: "this looks like a spreadsheet's summary row. Delete it, or give the subject another label.",
+    )
     codes, _ = pd.factorize(labels)
     visit = pd.Series(starts(codes)).groupby(codes).cumsum().to_numpy()
     if repeated_ids == "merge":

@@ -104,6 +104,7 @@ def test_labels_that_numbers_would_confuse_stay_text(read, labels):
     [
         ("", "empty"),
         (HEADER, "no records"),
+        (CLEAN + "Total,15.25,.,7.5,333,", "line 7 .*summary row"),
         ("Subject,Hour\n1,2", "header with the columns ID and TIME"),
         (CLEAN.replace("WT", "dv"), "more than one column named DV"),
         (CLEAN.replace("1,12,.,", "1,12,"), "line 4: it has 5 cells, and the header has 6"),
