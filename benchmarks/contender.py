@@ -21,6 +21,8 @@ study, model = jaxvpc.read_study(data), workloads.model(workload)
 if simulator == "jaxvpc":
 
     def job(key):
+        if summariser == "estimate":
+            return jaxvpc.estimate_effects(model, study)
         replicates = jaxvpc.Replicates(model, study, key=key, count=count)
         if summariser == "none":
             return replicates.to_array()
@@ -43,6 +45,8 @@ for seed in range(repeats + 1):
 if repeats:
     if summariser == "none":
         summary = {"mean": value.mean(), "sd": value.std(), "size": value.size}
+    elif summariser == "estimate":
+        summary = {"eta": np.concatenate(list(value.eta.values())).tolist()}
     else:
         summary = value.to_frame()[["observed", "median"]].to_dict("list")
     summary["pred"] = (jaxvpc.predict(model, study) if simulator == "jaxvpc" else pred()).tolist()

@@ -10,7 +10,7 @@ arguments <- commandArgs(trailingOnly = TRUE)
 write_result <- function(x) jsonlite::write_json(x, tail(arguments, 1), auto_unbox = TRUE, digits = NA)
 
 if (arguments[1] == "installed") {
-  present <- Filter(function(p) nzchar(system.file(package = p)), c("mrgsolve", "rxode2", "tidyvpc", "vpc"))
+  present <- Filter(function(p) nzchar(system.file(package = p)), c("mrgsolve", "rxode2", "tidyvpc", "vpc", "nlmixr2est"))
   write_result(sapply(present, function(p) as.character(packageVersion(p)), simplify = FALSE))
   quit()
 }
@@ -76,10 +76,36 @@ with_rxode2 <- function() {
   }
   list(
     replicates = function() {
-      run(omega = diagonal(c(E1 = 0.09, E2 = 0.04, E3 = 0.16)), sigma = diagonal(c(P = 0.04, A = 0.01)), nStud = count)
+      # One call for all replicates asks for more memory than there is.
+      batches <- lengths(parallel::splitIndices(count, min(count, ceiling(count * max(design$ID) / 25000))))
+      omega <- diagonal(c(E1 = 0.09, E2 = 0.04, E3 = 0.16))
+      unlist(lapply(batches, function(n) run(omega = omega, sigma = diagonal(c(P = 0.04, A = 0.01)), nStud = n)))
     },
     pred = function() run(params = c(E1 = 0, E2 = 0, E3 = 0, P = 0, A = 0))
   )
+}
+
+# The post-hoc step of the oral model, with no tables and no covariance step.
+with_nlmixr2est <- function() {
+  suppressMessages(library(nlmixr2est))
+  rxode2::setRxThreads(cores)
+  model <- rxode2::rxode2(function() {
+    ini({
+      tcl <- 4; tv <- 30; tka <- 1.2; tq <- 6; tvp <- 60; proportional <- 0.2; additive <- 0.1
+      e1 ~ 0.09; e2 ~ 0.04; e3 ~ 0.16
+    })
+    model({
+      cl <- tcl * (WT / 70)^0.75 * exp(e1); v <- tv * WT / 70 * exp(e2); ka <- tka * exp(e3); q <- tq; vp <- tvp
+      linCmt() ~ add(additive) + prop(proportional)
+    })
+  })
+  control <- foceiControl(maxOuterIterations = 0, covMethod = "", calcTables = FALSE, compress = FALSE, print = 0)
+  estimate <- function() {
+    fit <- suppressMessages(nlmixr2(model, records, "focei", control = control))
+    list(eta = unlist(fit$eta[c("e1", "e2", "e3")], use.names = FALSE), inner = sum(unlist(fit$time[c("optimize")])))
+  }
+  if (repeats > 0) estimate()
+  list(estimate = estimate, pred = function() with_rxode2()$pred())
 }
 
 # Each summariser returns the observed percentiles and the replicates' median ones, bin by bin.
@@ -116,6 +142,8 @@ if (arguments[2] != "none") {
   }
 }
 
+if (arguments[1] == "nlmixr2est") job <- simulator$estimate
+
 set.seed(1, kind = "L'Ecuyer-CMRG")
 if (repeats == 0) {
   invisible(job())
@@ -124,5 +152,5 @@ if (repeats == 0) {
 pred <- simulator$pred()
 seconds <- numeric(repeats)
 for (i in seq_len(repeats)) seconds[i] <- system.time(value <- job())[["elapsed"]]
-if (arguments[2] == "none") value <- list(mean = mean(value), sd = sd(value), size = length(value))
+if (!is.list(value)) value <- list(mean = mean(value), sd = sd(value), size = length(value))
 write_result(c(list(seconds = median(seconds), pred = pred), value))

@@ -20,7 +20,7 @@ import jaxvpc
 from jaxvpc.simulation.tiles import default_threads
 
 HERE = Path(__file__).parent
-JOBS = {"trough": "trough", "oral": "oral", "ragged": "ragged", "vpc": "oral"}
+JOBS = {"trough": "trough", "oral": "oral", "ragged": "ragged", "vpc": "oral", "estimate": "oral"}
 IN_JAX = {"jaxvpc": "jaxvpc", "plain vmap": "plain"}
 
 
@@ -52,6 +52,8 @@ def installed_peers(out):
 def contenders(job, peers):
     """Pairs of simulator and summariser. Each summariser is paired with the fastest simulator."""
     simulators = [name for name in ("mrgsolve", "rxode2") if name in peers]
+    if job == "estimate":
+        return [("jaxvpc", "estimate"), *[("nlmixr2est", "none")] * ("nlmixr2est" in peers)]
     if job != "vpc":
         return [(name, "none") for name in (*IN_JAX, *simulators)]
     summarisers = [name for name in ("tidyvpc", "vpc") if name in peers]
@@ -62,6 +64,8 @@ def confirm(name, ours, theirs):
     """Stop unless the two computed the same thing: exactly where no draws enter, and closely elsewhere."""
     noise = 5 / np.sqrt(ours.get("size", 10**6) / 20)
     tolerances = {"pred": 1e-6, "size": 0, "observed": 1e-6, "mean": noise, "sd": 2 * noise, "median": 0.05}
+    if "eta" in ours:
+        np.testing.assert_allclose(np.median(np.abs(np.subtract(theirs["eta"], ours["eta"]))), 0, atol=2e-3)
     for field in tolerances.keys() & ours.keys():
         scale = np.mean(ours[field]) if field == "median" else 0
         rtol = tolerances[field]
@@ -114,7 +118,7 @@ def main(folder, options):
             )
             result = json.loads(out.read_text()) | {"process": process}
             ours = ours or result
-            name = simulator if summariser in ("none", simulator) else f"{simulator} + {summariser}"
+            name = simulator if summariser in ("none", "estimate", simulator) else f"{simulator} + {summariser}"
             confirm(name, ours, result)
             first = f"{result['first']:.2f}" if "first" in result else ""
             print(

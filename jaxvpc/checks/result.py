@@ -29,5 +29,10 @@ class Result(abc.ABC):
         return f"<p>{'<br>'.join(map(html.escape, lines))}</p>{body}"
 
 
+def require_level(level: float) -> None:
+    if not 0 < level < 1:
+        raise ValueError(f"level={level!r} must lie between 0 and 1, as in 0.95.")
+
+
 def number(value: float) -> str:
     return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"

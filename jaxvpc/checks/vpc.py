@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxvpc.checks.result import Result
+from jaxvpc.checks.result import Result, require_level
 from jaxvpc.data.binning import Binned, Bins, bin_observations, split
+from jaxvpc.data.selection import as_names
 from jaxvpc.data.study import censor
 from jaxvpc.errors import StudyError, require_choice
-from jaxvpc.simulation.replicates import Replicates
+from jaxvpc.simulation.replicates import Replicates, require_replicates, tile_function
 from jaxvpc.statistics.correction import Affine, log_prediction_correction, prediction_correction
 from jaxvpc.statistics.curves import Curves, Layout
 from jaxvpc.statistics.quantiles import Method, column_quantiles
@@ -21,20 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Correction = Literal["prediction", "log-prediction"]
-_OWN_COLUMNS = {
-    "bin",
-    "left",
-    "right",
-    "x",
-    "y",
-    "n",
-    "percentile",
-    "side",
-    "observed",
-    "lower",
-    "median",
-    "upper",
-}
+_OWN_COLUMNS = ("bin", "left", "right", "x", "y", "n", "percentile", "side", "observed", "lower", "median", "upper")
 
 
 @dataclass(frozen=True)
@@ -142,13 +130,11 @@ def vpc(
         lower_bound: The least value that a prediction can take, for ``"prediction"``.
         quantile_method: ``"linear"`` (R's type 7) or ``"weibull"`` (type 6).
     """
-    if not isinstance(replicates, Replicates):
-        raise TypeError(f"vpc takes Replicates(model, study, key=...), not {type(replicates).__name__}.")
-    names = (stratify,) if isinstance(stratify, str) else tuple(() if stratify is None else stratify)
+    require_replicates(replicates)
     settings = VPCSettings(
         x=x,
         bins=bins if isinstance(bins, str) else np.array(bins).tolist(),
-        stratify=tuple(dict.fromkeys(name.upper() if name in _OWN_COLUMNS else name for name in names)),
+        stratify=as_names(stratify, _OWN_COLUMNS),
         percentiles=tuple(np.unique(np.asarray(percentiles, float)).tolist()),
         level=level,
         correction=correction,
@@ -173,8 +159,8 @@ def vpc(
     limits = design.known_limits() if design.has_limits else None
     dv, side = np.asarray(study.dv), np.asarray(study.censored)
     observed = layout.curves(dv[None], None if limits is None else side[None], mask=True)
-    simulated: Curves = replicates.summarise(
-        lambda y: layout.curves(y, None if limits is None else censor(y, limits)[1], mask=False)
+    simulated: Curves = replicates.stack(
+        tile_function(lambda y: layout.curves(y, None if limits is None else censor(y, limits)[1], mask=False))
     )
 
     table = pd.concat(
@@ -201,12 +187,11 @@ def vpc(
 
 def _validate(settings: VPCSettings) -> None:
     require_choice("correction", settings.correction, (None, *get_args(Correction)))
-    require_choice("quantile_method", settings.quantile_method, get_args(Method))
+    require_choice("quantile_method", settings.quantile_method, ("linear", "weibull"))
     percentiles = np.array(settings.percentiles)
     if not percentiles.size or not ((percentiles >= 0) & (percentiles <= 100)).all() or percentiles.max() < 1:
         raise ValueError(f"percentiles={settings.percentiles} must be on a scale of 0 to 100, as in (5, 50, 95).")
-    if not 0 < settings.level < 1:
-        raise ValueError(f"level={settings.level!r} must lie between 0 and 1, as in 0.95.")
+    require_level(settings.level)
     if settings.lower_bound != 0 and (settings.correction != "prediction" or not np.isfinite(settings.lower_bound)):
         raise ValueError('lower_bound= takes a finite number, and goes with correction="prediction".')
 

@@ -30,12 +30,7 @@ def split(table: Table, names: Sequence[str], purpose: str) -> tuple[pd.DataFram
     """The sorted combinations of these columns that occur, and each record's."""
     if not names:
         return pd.DataFrame(index=[0]), np.zeros(len(table.frame), int)
-    columns = pd.DataFrame({name: table.column(name, purpose).array for name in names})
-    for name, column in columns.items():
-        table.refuse(
-            column.isna().to_numpy(),
-            lambda _, name=name: f"{name} is missing, and is needed {purpose}. Fill it in.",  # type: ignore[misc]
-        )
+    columns = pd.DataFrame({name: table.require_filled(name, purpose).array for name in names})
     group = columns.groupby(list(columns), observed=True).ngroup().to_numpy()
     return columns.iloc[np.unique(group, return_index=True)[1]].reset_index(drop=True), group
 
@@ -108,4 +103,4 @@ def _counted(
     most = require_count("bins", bins, MAX_BINS)
     if len(values) <= most:
         return np.arange(1, len(values))
-    return optimal_cuts(values, counts, most, int(np.clip(counts.sum() // (2 * most), 1, _LEAST_COUNT)))[-1][1]
+    return optimal_cuts(values, counts, most, int(np.clip(counts.sum() // (2 * most), 1, _LEAST_COUNT)))[-1]

@@ -12,13 +12,15 @@ from jaxvpc.data.censoring import has_value, read_flags, read_measurements
 from jaxvpc.data.events import dose_history, expand
 from jaxvpc.data.records import RepeatedIds, drop_commented, group_subjects, read_records
 from jaxvpc.data.study import Design, Study
-from jaxvpc.data.table import build_table, canonical
+from jaxvpc.data.table import Table, build_table, canonical
 from jaxvpc.data.text import read_cells
 from jaxvpc.errors import require_choice
 
+Source = str | os.PathLike[str] | pd.DataFrame
+
 
 def read_study(
-    source: str | os.PathLike[str] | pd.DataFrame,
+    source: Source,
     *,
     columns: Mapping[str, str] | None = None,
     lloq: float | str | None = None,
@@ -45,18 +47,7 @@ def read_study(
         StudyError: For any row that cannot be used as written, with its line, ID, value and remedy.
     """
     require_choice("repeated_ids", repeated_ids, get_args(RepeatedIds))
-    require_choice("decimal", decimal, (None, *get_args(Decimal)))
-    columns = {canonical(standard): canonical(own) for standard, own in (columns or {}).items()}
-    if isinstance(source, pd.DataFrame):
-        named = [name for name in source.index.names if name is not None and name not in source.columns]
-        raw = source.reset_index(named) if named else source
-        table = build_table(raw, source="the DataFrame", unit="row", columns=columns, decimal=decimal)
-    else:
-        path = Path(source).expanduser()
-        keys = columns.get("ID", "ID"), columns.get("TIME", "TIME")
-        raw, notes = read_cells(path, keys=keys, encoding=encoding, comments=comments)
-        table = build_table(raw, source=path.name, unit="line", columns=columns, decimal=decimal, notes=notes)
-
+    table = read_table(source, columns, decimal=decimal, comments=comments, encoding=encoding)
     table = group_subjects(drop_commented(table), repeated_ids)
     flags = read_flags(table)
     records, table = read_records(table, has_value(table, flags))
@@ -68,3 +59,31 @@ def read_study(
     for values in (dv, censored):
         values.setflags(write=False)
     return Study(Design(table, records, events, limits), dv, censored)
+
+
+def read_table(
+    source: Source,
+    columns: Mapping[str, str] | None,
+    *,
+    name: str = "the DataFrame",
+    partial: bool = False,
+    decimal: Decimal | None = None,
+    comments: str | None = None,
+    encoding: str = "utf-8-sig",
+) -> Table:
+    """``partial`` is for one of several tables that share ``columns``: it may lack some of them."""
+    require_choice("decimal", decimal, (None, *get_args(Decimal)))
+    columns = {canonical(standard): canonical(own) for standard, own in (columns or {}).items()}
+    notes: tuple[str, ...] = ()
+    if isinstance(source, pd.DataFrame):
+        named = [level for level in source.index.names if level is not None and level not in source.columns]
+        raw, unit = source.reset_index(named) if named else source, "row"
+    elif isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        keys = columns.get("ID", "ID"), columns.get("TIME", "TIME")
+        (raw, notes), name, unit = read_cells(path, keys=keys, encoding=encoding, comments=comments), path.name, "line"
+    else:
+        raise TypeError(f"A table is a path or a DataFrame, not {type(source).__name__}.")
+    if partial:
+        columns = {standard: own for standard, own in columns.items() if own in map(canonical, raw.columns)}
+    return build_table(raw, source=name, unit=unit, columns=columns, decimal=decimal, notes=notes)

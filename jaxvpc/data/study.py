@@ -103,6 +103,10 @@ class Study(eqx.Module):
         """What the source held that was not used, with its lines."""
         return self.design.table.notes
 
+    def require_observations(self) -> None:
+        if np.isnan(np.asarray(self.dv)).any():
+            raise StudyError(f"{self.design.table.source} has no DV. Add observed values, or use with_observations.")
+
     def with_observations(self, y: Float[ArrayLike, " observation"]) -> "Study":
         """The same design with other observed values, censored at the study's limits. ``y`` may be traced.
 

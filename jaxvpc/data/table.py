@@ -62,6 +62,12 @@ class Table:
             )
         return self.frame[canonical(name)]
 
+    def require_filled(self, name: str, purpose: str) -> pd.Series:
+        """A column of labels or numbers with no empty cell."""
+        column = self.column(name, purpose)
+        self.refuse(column.isna().to_numpy(), lambda _: f"{name} is missing, and is needed {purpose}. Fill it in.")
+        return column
+
     def numbers(
         self, name: str, *, default: float = np.nan, rows: Bool[np.ndarray, " record"] | bool = True
     ) -> Float[np.ndarray, " record"]:

@@ -8,24 +8,31 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from jax.scipy.linalg import block_diag
 from jaxtyping import Array, ArrayLike, Float, Key
 
-from jaxvpc.arrays import as_leaves, epsilon, is_concrete
+from jaxvpc.arrays import as_leaves, is_concrete
 from jaxvpc.errors import ModelError, listing
 from jaxvpc.model.random import fold_in, standard_normal
-from jaxvpc.model.scales import check_scale
+from jaxvpc.model.scales import check_scale, root
+from jaxvpc.statistics.matrices import cholesky
 
 # Estimates are printed to about six digits, which can take a singular matrix this far below zero.
 _ROUNDING = 1e-5
 
 
 class Effects(eqx.Module):
-    """A distribution of named effects. Subclass it for one of your own."""
+    """A distribution of named effects."""
 
     @property
     @abc.abstractmethod
     def names(self) -> tuple[str, ...]:
         """The effects, in the order in which they were given."""
+
+    @property
+    @abc.abstractmethod
+    def factor(self) -> Float[Array, "effect effect"]:
+        """A lower triangular L with L·Lᵀ = Ω; NaN where Ω is not positive semi-definite."""
 
     @abc.abstractmethod
     def sample(self, key: Key[Array, ""], subjects: int) -> dict[str, Float[Array, " subject"]]:
@@ -77,8 +84,7 @@ class Normal(Effects):
 
     @property
     def factor(self) -> Float[Array, "effect effect"]:
-        """A lower triangular L with L·Lᵀ = Ω; NaN where Ω is not positive semi-definite."""
-        return jnp.diag(self._deviations()) if self.covariance is None else _cholesky(self.omega)
+        return jnp.diag(self._deviations()) if self.covariance is None else _semidefinite_factor(self.omega)
 
     def sample(self, key: Key[Array, ""], subjects: int) -> dict[str, Float[Array, " subject"]]:
         z = standard_normal(key, (len(self.names), subjects))
@@ -93,8 +99,7 @@ class Normal(Effects):
     def _deviations(self) -> Float[Array, " effect"]:
         if self.sd is not None:
             return self._column(self.sd)
-        variance = self._column(self.variance)
-        return jnp.where(variance == 0, 0.0, jnp.sqrt(jnp.where(variance == 0, 1.0, variance)))
+        return root(self._column(self.variance))
 
 
 class Blocks(Effects):
@@ -111,6 +116,10 @@ class Blocks(Effects):
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(name for block in self.blocks for name in block.names)
+
+    @property
+    def factor(self) -> Float[Array, "effect effect"]:
+        return block_diag(jnp.zeros((0, 0)), *(block.factor for block in self.blocks))
 
     def sample(self, key: Key[Array, ""], subjects: int) -> dict[str, Float[Array, " subject"]]:
         keys = fold_in(key, jnp.arange(len(self.blocks), dtype=jnp.uint32))
@@ -166,14 +175,8 @@ def _check_semidefinite(names: tuple[str, ...], matrix: Float[np.ndarray, "effec
             )
 
 
-def _cholesky(matrix: Float[Array, "effect effect"]) -> Float[Array, "effect effect"]:
-    """Unlike LAPACK's, this accepts a zero pivot: a variance of 0, or a correlation of 1."""
-    size, variance = len(matrix), jnp.diag(matrix)
-    rest, columns = matrix, []
-    for i in range(size):
-        singular = rest[i, i] <= 4 * size * epsilon() * variance[i]
-        column = rest[:, i] / jnp.sqrt(jnp.where(singular, 1.0, rest[i, i]))
-        columns.append(jnp.where(singular | (jnp.arange(size) < i), 0.0, column))
-        rest -= jnp.outer(columns[-1], columns[-1])
+def _semidefinite_factor(matrix: Float[Array, "effect effect"]) -> Float[Array, "effect effect"]:
+    factor, variance = cholesky(matrix, semidefinite=True), jnp.diag(matrix)
+    rest = matrix - (factor[:, None] * factor[None]).sum(axis=-1)
     explained = (rest**2 <= 10 * _ROUNDING * jnp.outer(variance, variance)).all() & (variance >= 0).all()
-    return jnp.stack(columns, axis=1) * jnp.where(explained, 1.0, jnp.nan)
+    return factor * jnp.where(explained, 1.0, jnp.nan)

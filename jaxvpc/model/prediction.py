@@ -1,9 +1,11 @@
 """PRED and IPRED."""
 
+import abc
 from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -18,14 +20,24 @@ from jaxvpc.model.model import Model
 from jaxvpc.model.planning import plan_for
 from jaxvpc.pk.walk import walk
 
-EtaLike = Mapping[str, ArrayLike | pd.Series] | pd.DataFrame
+
+class Estimates(abc.ABC):
+    """Effects that come with their subjects' labels."""
+
+    @abc.abstractmethod
+    def to_frame(self) -> pd.DataFrame:
+        """ID and each effect, one row for each subject."""
+
+
+EtaLike = Mapping[str, ArrayLike | pd.Series] | pd.DataFrame | Estimates
 
 
 def predict(model: Model, study: Study, eta: EtaLike | None = None) -> Float[Array, " observation"]:
     """The prediction at each observation: PRED with every effect at zero, or IPRED given ``eta``.
 
     ``eta`` maps each effect's name to one value per subject, in the order of ``study.subjects``.
-    A DataFrame or Series is matched by ID instead. A parameter outside its range gives NaN.
+    A DataFrame, a Series or the result of ``estimate_effects`` is matched by ID instead.
+    A parameter outside its range gives NaN.
     """
     plan = plan_for(model, study, 1)
     if eta is None:
@@ -46,9 +58,33 @@ def predict_packed(
     return walk(as_float(model).structure, as_float(plan), as_float(eta), replicates)
 
 
+def predict_columns(
+    model: Model, plan: Plan, eta: Float[Array, "effect subject replicate"]
+) -> Float[Array, "observation replicate"]:
+    """Predictions for effects that are stacked in the model's order."""
+    return lookup(predict_packed(model, plan, dict(zip(model.effects.names, eta, strict=True))), plan.position[:, None])
+
+
+def predict_slopes(
+    model: Model,
+    plan: Plan,
+    eta: Float[Array, "effect subject replicate"],
+    directions: Float[Array, "effect direction"],
+) -> tuple[Float[Array, "observation replicate"], Float[Array, "direction observation replicate"]]:
+    """The predictions, and their derivatives along each direction in their own subject's effects."""
+
+    def along(direction: Float[Array, " effect"]) -> tuple[Array, Array]:
+        tangent = jnp.broadcast_to(direction[:, None, None], eta.shape)
+        return jax.jvp(lambda eta: predict_columns(model, plan, eta), (eta,), (tangent,))
+
+    return jax.vmap(along, in_axes=1, out_axes=(None, 0))(directions)
+
+
 def align_effects(eta: Any, model: Model, study: Study) -> dict[str, Any]:
     """One array for each of the model's effects, in the order of the study's subjects."""
     names, subjects = model.effects.names, study.subjects
+    if isinstance(eta, Estimates):
+        eta = eta.to_frame()
     if isinstance(eta, pd.DataFrame):
         keys = [name for name in eta.columns if canonical(name) == "ID"]
         eta = eta.set_index(keys[0]) if keys else eta

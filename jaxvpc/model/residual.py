@@ -4,59 +4,66 @@ import abc
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax.scipy import special
 from jaxtyping import Array, ArrayLike, Float, Key
 
 from jaxvpc.model.random import standard_normal
-from jaxvpc.model.scales import check_scale
+from jaxvpc.model.scales import check_scale, root
 
 Records = Float[Array, "..."]
 RecordsLike = Float[ArrayLike, "..."]
 
 
 class Error(eqx.Module):
-    """The distribution of an observation given its prediction. Subclass it for one of your own."""
-
-    @abc.abstractmethod
-    def sample(self, key: Key[Array, ""], prediction: Records) -> Records:
-        """Draw one observation for each prediction."""
-
-    @abc.abstractmethod
-    def log_density(self, y: RecordsLike, prediction: RecordsLike) -> Records:
-        """log p(y | prediction)."""
-
-    @abc.abstractmethod
-    def cdf(self, y: RecordsLike, prediction: RecordsLike) -> Records:
-        """P(Y ≤ y | prediction)."""
-
-
-class _Gaussian(Error):
-    """Normal around the prediction."""
+    """An observation is normal around its prediction, once both are transformed."""
 
     @abc.abstractmethod
     def scale(self, prediction: Records) -> Records:
-        """The standard deviation at each prediction."""
+        """The standard deviation at each prediction, on the transformed scale."""
 
-    def standardise(self, y: RecordsLike, prediction: RecordsLike) -> Records:
-        """The residual in standard deviations (IWRES, at individual predictions)."""
-        prediction = jnp.asarray(prediction)
-        return (y - prediction) / self.scale(prediction)
+    def transform(self, y: RecordsLike) -> Records:
+        return jnp.asarray(y, float)
 
     def sample(self, key: Key[Array, ""], prediction: Records) -> Records:
+        """Draw one observation for each prediction."""
         return prediction + self.scale(prediction) * standard_normal(key, prediction.shape)
 
+    def moments(self, prediction: Records) -> tuple[Records, Records]:
+        """The mean and variance of an observation."""
+        return prediction, self.scale(prediction) ** 2
+
+    def standardise(self, y: RecordsLike, prediction: RecordsLike) -> Records:
+        """The residual in standard deviations: IWRES, at individual predictions."""
+        return (self.transform(y) - self.transform(prediction)) / self.scale(jnp.asarray(prediction, float))
+
     def log_density(self, y: RecordsLike, prediction: RecordsLike) -> Records:
-        return _log_normal_density(self.standardise(y, prediction)) - jnp.log(self.scale(jnp.asarray(prediction)))
+        """log p(y | prediction)."""
+        scale = self.scale(jnp.asarray(prediction, float))
+        return -0.5 * (self.standardise(y, prediction) ** 2 + jnp.log(2 * jnp.pi)) - jnp.log(scale)
 
     def cdf(self, y: RecordsLike, prediction: RecordsLike) -> Records:
-        prediction = jnp.asarray(prediction)
-        scale = self.scale(prediction)
-        smooth = special.ndtr((y - prediction) / jnp.where(scale == 0, 1.0, scale))
-        return jnp.where(scale == 0, jnp.where(y >= prediction, 1.0, 0.0), smooth)
+        """P(Y ≤ y | prediction)."""
+        return jnp.exp(self.log_tail(y, prediction, -1.0))
+
+    def log_tail(self, y: RecordsLike, prediction: RecordsLike, side: RecordsLike) -> Records:
+        """log P(Y ≤ y) where ``side`` is -1, and log P(Y > y) where it is 1."""
+        y, prediction, side = (jnp.asarray(x, float) for x in (y, prediction, side))
+        certain = ~jnp.isfinite(self.standardise(y, prediction)) & ~jnp.isnan(y + prediction)
+        z = self.standardise(jnp.where(certain, 1.0, y), jnp.where(certain, 1.0, prediction))
+        known = jnp.where((y >= prediction) == (side < 0), 0.0, -jnp.inf)
+        return jnp.where(certain, known, special.log_ndtr(-side * z))
+
+    def information(self, prediction: Records) -> Records:
+        """The Fisher information that an observation holds about its prediction."""
+        (_, scale), (slope, widening) = jax.jvp(
+            lambda f: (self.transform(f), self.scale(f)), (prediction,), (jnp.ones_like(prediction),)
+        )
+        return (slope**2 + 2 * widening**2) / scale**2
 
 
-class Additive(_Gaussian):
+class Additive(Error):
     """y = f + sd·ε."""
 
     sd: Any
@@ -68,7 +75,7 @@ class Additive(_Gaussian):
         return jnp.abs(self.sd) * jnp.ones_like(prediction, float)
 
 
-class Proportional(_Gaussian):
+class Proportional(Error):
     """y = f·(1 + sd·ε)."""
 
     sd: Any
@@ -80,7 +87,7 @@ class Proportional(_Gaussian):
         return jnp.abs(self.sd * prediction)
 
 
-class Combined(_Gaussian):
+class Combined(Error):
     """y = f·(1 + proportional·ε₁) + additive·ε₂. Both arguments are standard deviations; the variances add."""
 
     additive: Any
@@ -91,8 +98,7 @@ class Combined(_Gaussian):
         self.proportional = check_scale("The proportional SD", proportional)
 
     def scale(self, prediction: Records) -> Records:
-        variance = self.additive**2 + (self.proportional * prediction) ** 2
-        return jnp.where(variance == 0, 0.0, jnp.sqrt(jnp.where(variance == 0, 1.0, variance)))
+        return root(self.additive**2 + (self.proportional * prediction) ** 2)
 
 
 class LogNormal(Error):
@@ -103,24 +109,20 @@ class LogNormal(Error):
     def __init__(self, *, sd: ArrayLike) -> None:
         self.sd = check_scale("The log-normal SD", sd)
 
-    def standardise(self, y: RecordsLike, prediction: RecordsLike) -> Records:
-        """The residual of the logarithms in standard deviations."""
-        return (jnp.log(y) - jnp.log(prediction)) / jnp.abs(self.sd)
+    def scale(self, prediction: Records) -> Records:
+        return jnp.abs(self.sd) * jnp.ones_like(prediction, float)
+
+    def transform(self, y: RecordsLike) -> Records:
+        return jnp.log(jnp.asarray(y, float))
 
     def sample(self, key: Key[Array, ""], prediction: Records) -> Records:
         return prediction * jnp.exp(jnp.abs(self.sd) * standard_normal(key, prediction.shape))
 
+    def moments(self, prediction: Records) -> tuple[Records, Records]:
+        mean = prediction * jnp.exp(self.sd**2 / 2)
+        return mean, mean**2 * jnp.expm1(self.sd**2)
+
     def log_density(self, y: RecordsLike, prediction: RecordsLike) -> Records:
-        safe = jnp.where(jnp.asarray(y) <= 0, 1.0, y)
-        density = _log_normal_density(self.standardise(safe, prediction)) - jnp.log(jnp.abs(self.sd) * safe)
-        return jnp.where(jnp.asarray(y) <= 0, -jnp.inf, density)
-
-    def cdf(self, y: RecordsLike, prediction: RecordsLike) -> Records:
-        y, prediction = jnp.asarray(y), jnp.asarray(prediction)
-        certain = (y <= 0) | (prediction == 0)
-        z = self.standardise(jnp.where(certain, 1.0, y), jnp.where(certain, 1.0, prediction))
-        return jnp.where(certain, jnp.where(y >= prediction, 1.0, 0.0), special.ndtr(z))
-
-
-def _log_normal_density(z: Records) -> Records:
-    return -0.5 * (z**2 + jnp.log(2 * jnp.pi))
+        impossible = jnp.asarray(y) <= 0
+        y = jnp.where(impossible, 1.0, jnp.asarray(y, float))
+        return jnp.where(impossible, -jnp.inf, super().log_density(y, prediction) - jnp.log(y))

@@ -1,12 +1,19 @@
-"""The check that variances and standard deviations share."""
+"""Variances and standard deviations."""
 
 from typing import Any
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from jaxvpc.arrays import as_leaves, is_concrete
 from jaxvpc.errors import ModelError
+
+
+def root(variance: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """The square root, with a gradient of zero at zero."""
+    return jnp.where(variance == 0, 0.0, jnp.sqrt(jnp.where(variance == 0, 1.0, variance)))
 
 
 def check_scale(label: str, value: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -17,7 +18,9 @@ INK, GREY = "#111111", "#777777"
 MAX_FACETS = 36
 
 
-def facets(count: int, ax: Any, heights: Sequence[float] = (3.6,)) -> tuple[Figure, np.ndarray]:
+def facets(
+    count: int, ax: Any, heights: Sequence[float] = (3.6,), *, columns: int | None = None, share: bool = True
+) -> tuple[Figure, np.ndarray]:
     """Axes shaped (facet, tier): new ones with shared limits, or those given, a tier after another."""
     tiers = len(heights)
     if ax is not None:
@@ -26,12 +29,12 @@ def facets(count: int, ax: Any, heights: Sequence[float] = (3.6,)) -> tuple[Figu
             raise ValueError(f"This plot has {count * tiers} panels, and ax= holds {len(axes)}.")
         for row in axes.reshape(tiers, count):
             for other in row[1:]:
-                if not other.get_shared_y_axes().get_siblings(other)[1:]:
+                if share and not other.get_shared_y_axes().get_siblings(other)[1:]:
                     other.sharey(row[0])
         return axes[0].get_figure(root=True), axes.reshape(tiers, count).T
     if count > MAX_FACETS:
         raise ValueError(f"There are {count:,} panels, and one plot holds {MAX_FACETS}. Group the values first.")
-    columns = count if count <= 3 else math.ceil(count**0.5)
+    columns = columns or (count if count <= 3 else math.ceil(count**0.5))
     rows = -(-count // columns)
     figure, grid = plt.subplots(
         rows * tiers,
@@ -47,7 +50,7 @@ def facets(count: int, ax: Any, heights: Sequence[float] = (3.6,)) -> tuple[Figu
     for stack in panels[:count]:
         for tier, panel in enumerate(stack):
             panel.spines[["top", "right"]].set_visible(False)
-            if panel is not panels[0, tier]:
+            if share and panel is not panels[0, tier]:
                 panel.sharey(panels[0, tier])
             if tier:
                 panel.sharex(stack[0])
@@ -57,6 +60,23 @@ def facets(count: int, ax: Any, heights: Sequence[float] = (3.6,)) -> tuple[Figu
 def plain(text: object) -> str:
     """Keep matplotlib from reading a user's dollar signs as mathematics."""
     return str(text).replace("$", r"\$")
+
+
+def strata_of(table: pd.DataFrame, names: Sequence[str]) -> list[dict[Any, Any]]:
+    return table[list(names)].drop_duplicates().to_dict("records") if names else [{}]
+
+
+def rows_of(table: pd.DataFrame, key: dict[Any, Any]) -> pd.DataFrame:
+    for name, value in key.items():
+        table = table[table[name] == value]
+    return table
+
+
+def describe(key: dict[Any, Any], *, names: bool = True) -> str:
+    values = (f"{value:.6g}" if isinstance(value, float) else value for value in key.values())
+    return plain(
+        ", ".join(f"{name}: {value}" if names else str(value) for name, value in zip(key, values, strict=True))
+    )
 
 
 def log_scale(axes: Axes, which: str) -> None:

@@ -11,7 +11,20 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from jaxvpc.plots.style import BLUE, GREEN, GREY, INK, ORANGE, VERMILION, annotate, facets, log_scale, plain
+from jaxvpc.plots.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    VERMILION,
+    annotate,
+    describe,
+    facets,
+    log_scale,
+    rows_of,
+    strata_of,
+)
 
 _BAND = 0.22
 _SIDE_COLOURS = {"below": GREEN, "above": ORANGE}
@@ -32,26 +45,26 @@ def plot_vpc(
     xlabel: str,
     ylabel: str,
 ) -> Figure:
-    keys = percentiles[list(strata)].drop_duplicates().to_dict("records") if strata else [{}]
+    keys = strata_of(percentiles, strata)
     figure, panels = facets(len(keys), ax, (3.6,) if censored is None else (3.6, 1.3))
     floor = _log_floor(percentiles, points) if log_y else None
     for key, stack in zip(keys, panels, strict=True):
-        main, curves = stack[0], _rows(percentiles, key)
+        main, curves = stack[0], rows_of(percentiles, key)
         if log_y:
             log_scale(main, "y")
         if log_x:
             log_scale(main, "x")
         if points is not None:
-            _draw_points(main, _rows(points, key))
+            _draw_points(main, rows_of(points, key))
         for percentile, curve in curves.groupby("percentile"):
             _draw_curve(main, curve, VERMILION if percentile == 50 else BLUE, solid=percentile == 50, floor=floor)
         edges = np.union1d(curves["left"], curves["right"])
         main.vlines(edges, 0.975, 1, transform=main.get_xaxis_transform(), color=INK, linewidth=0.8)
-        main.set_title(plain(", ".join(f"{name}: {value}" for name, value in key.items())), fontsize="medium")
+        main.set_title(describe(key), fontsize="medium")
         labelled = ax is not None or main.get_subplotspec().is_first_col()
         main.set_ylabel(textwrap.fill(ylabel, 45 if len(keys) <= 3 else 28) if labelled else "")
         if censored is not None:
-            for side, curve in _rows(censored, key).groupby("side"):
+            for side, curve in rows_of(censored, key).groupby("side"):
                 _draw_curve(stack[1], curve, _SIDE_COLOURS[str(side)], solid=side == "below", floor=None)
             stack[1].set_ylabel("Fraction censored" if labelled else "")
         stack[-1].set_xlabel(xlabel)
@@ -59,12 +72,6 @@ def plot_vpc(
         panels[0, 0].set_ylim(bottom=floor)
     annotate(figure, panels[0, 0], title, _legend(percentiles, censored, points, level), own=ax is None)
     return figure
-
-
-def _rows(table: pd.DataFrame, key: dict[Any, Any]) -> pd.DataFrame:
-    for name, value in key.items():
-        table = table[table[name] == value]
-    return table
 
 
 def _log_floor(percentiles: pd.DataFrame, points: pd.DataFrame | None) -> float:

@@ -84,18 +84,11 @@ class Replicates:
 
     def map(self, function: Callable[[Float[Array, " observation"]], PyTree]) -> PyTree:
         """Apply a pure JAX function to each data set. Returns its results as NumPy arrays, stacked."""
-        return self._run(jax.jit(jax.vmap(function)))
-
-    def summarise(self, function: Callable[[Any], PyTree]) -> PyTree:
-        """As ``map``, for a function of a whole tile that takes NumPy and JAX arrays alike.
-
-        On a CPU it is given NumPy arrays, which sort several times faster and need no compilation.
-        """
-        return self._run((lambda y: function(np.asarray(y))) if on_cpu() else jax.jit(function))
+        return self.stack(jax.jit(jax.vmap(function)))
 
     def to_array(self) -> Float[np.ndarray, "replicate observation"]:
         """Every simulated value, uncensored."""
-        return self._run(lambda y: y)
+        return self.stack(lambda y: y)
 
     def to_frame(self) -> pd.DataFrame:
         """``study.observations`` once for each replicate, with REPLICATE counted from 0 and the simulated DV."""
@@ -106,22 +99,49 @@ class Replicates:
         frame["DV"] = y.ravel()
         return frame
 
-    def _run(self, reduce: Callable[[Any], PyTree]) -> PyTree:
-        source = self.source
+    def with_target(self, target: Target) -> "Replicates":
+        """The same model, study, key and count under another target."""
+        source = self.simulated("Other targets")
+        options: dict[str, Any] = {"tile": source.size, "threads": self._threads, "progress": self._progress}
+        return Replicates(source.model, self.study, key=source.key, count=self.count, target=target, **options)
+
+    def simulated(self, purpose: str) -> Simulated:
+        if not isinstance(self.source, Simulated):
+            raise TypeError(f"{purpose} need a model, and these replicates were simulated elsewhere.")
+        return self.source
+
+    def stack(self, function: Callable[[Any], PyTree]) -> PyTree:
+        """Stack a function of each tile of data sets."""
+        return self._run(lambda start: function(self.source.tile(start)), add=False)
+
+    def total(self, work: Callable[[int], Any]) -> Any:
+        """Add up a function of the index at which each tile starts."""
+        return self._run(work, add=True)
+
+    def _run(self, work: Callable[[int], Any], *, add: bool) -> Any:
+        size, threads = self.source.size, self._threads
         try:
-            return run_tiles(
-                lambda start: reduce(source.tile(start)),
-                count=self.count,
-                tile=source.size,
-                threads=self._threads,
-                progress=self._progress,
-            )
+            return run_tiles(work, count=self.count, tile=size, threads=threads, progress=self._progress, add=add)
         except NotFinite as failure:
-            assert isinstance(source, Simulated)
-            raise source.failure(failure.start) from None
+            raise self.simulated("Failures").failure(failure.start) from None
 
     def __len__(self) -> int:
         return self.count
 
     def __repr__(self) -> str:
         return f"{self.count:,} replicates of {len(self.study.dv):,} observations; target: {self.source.label}"
+
+
+def require_replicates(replicates: Any) -> Replicates:
+    if not isinstance(replicates, Replicates):
+        raise TypeError(f"A check takes Replicates(model, study, key=...), not {type(replicates).__name__}.")
+    return replicates
+
+
+def tile_function(function: Callable[..., PyTree], *, numpy: bool = True) -> Callable[..., PyTree]:
+    """Compile a function of whole tiles. If it takes NumPy arrays too, a CPU gives it those instead:
+    they sort several times faster, and need no compilation.
+    """
+    if numpy and on_cpu():
+        return lambda *tiles: function(*(None if tile is None else np.asarray(tile) for tile in tiles))
+    return jax.jit(function)

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Key
 
-from jaxvpc.arrays import as_float, on_cpu
+from jaxvpc.arrays import as_float, lookup, on_cpu, stored
 from jaxvpc.data.plan import Plan
 from jaxvpc.data.study import Study
 from jaxvpc.errors import SimulationError, StudyError, listing
 from jaxvpc.model.model import Model
 from jaxvpc.model.planning import plan_for, schedule_for
-from jaxvpc.model.prediction import predict
+from jaxvpc.model.prediction import predict, predict_packed
 from jaxvpc.model.random import fold_in
 from jaxvpc.simulation.failures import explain
 from jaxvpc.simulation.kernels import compiled
@@ -50,6 +50,15 @@ def _simulate_from(start: Array, model: Model, plan: Plan, target: Target, key: 
     return simulate_tile(model, plan, target, fold_in(key, start + jnp.arange(size, dtype=jnp.uint32)))
 
 
+@compiled
+def _moments_from(start: Array, model: Model, plan: Plan, target: Target, key: Array, size: int) -> tuple[Array, Array]:
+    model = as_float(model)
+    keys, _ = streams(fold_in(key, start + jnp.arange(size, dtype=jnp.uint32)))
+    packed = predict_packed(model, plan, stored(target.effects(model, keys, plan.subjects)))
+    prediction = lookup(packed, plan.position[:, None]).T
+    return model.error.moments(jnp.broadcast_to(prediction, (size, len(plan.position))))
+
+
 class Simulated(Source):
     def __init__(
         self, model: Model, study: Study, target: Target, key: Key[Array, ""], count: int, size: int | None
@@ -57,13 +66,23 @@ class Simulated(Source):
         self.model, self.study, self.target, self.key, self.count = model, study, target, key, count
         self.label = target.label
         self.size = size or default_tile(max(len(study.dv), schedule_for(model, study).steps // 4))
-        self._kernel = _simulate_from(model, plan_for(model, study, self.size), target, key, self.size)
+        self._inputs = model, plan_for(model, study, self.size), target, key, self.size
+        self._kernel = _simulate_from(*self._inputs)
 
     def _draw(self, start: int) -> Float[Array, "replicate observation"]:
         return self._kernel(np.uint32(start))
 
     def tile(self, start: int) -> Float[Array, "replicate observation"]:
-        y = self._draw(start)
+        return self._finite(self._draw(start), start)
+
+    def moments(
+        self, start: int
+    ) -> tuple[Float[Array, "replicate observation"], Float[Array, "replicate observation"]]:
+        """The mean and variance of each value in a tile, given that replicate's effects."""
+        mean, variance = _moments_from(*self._inputs)(np.uint32(start))
+        return self._finite(mean, start), variance
+
+    def _finite(self, y: Array, start: int) -> Array:
         used: Any = (np.asarray(y) if on_cpu() else y)[: self.count - start]
         if not used.__array_namespace__().isfinite(used).all():
             raise NotFinite(start)

@@ -1,7 +1,7 @@
 """What varies between replicates."""
 
 import abc
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -16,7 +16,10 @@ from jaxvpc.model.prediction import EtaLike, align_effects
 class Target(eqx.Module):
     """Every target keeps the study's design, and draws new residual errors."""
 
-    label: ClassVar[str]
+    @property
+    @abc.abstractmethod
+    def label(self) -> str:
+        """In words."""
 
     def aligned(self, model: Model, study: Study) -> "Target":
         """This target as a pytree of arrays in the study's order."""
@@ -32,7 +35,9 @@ class Target(eqx.Module):
 class Population(Target):
     """Redraw each subject's effects: the check asks about new individuals."""
 
-    label = "population (new effects and residuals)"
+    @property
+    def label(self) -> str:
+        return "population (new effects and residuals)"
 
     def effects(
         self, model: Model, keys: Key[Array, " replicate"], subjects: int
@@ -41,17 +46,27 @@ class Population(Target):
         return {name: values.T for name, values in eta.items()}
 
 
+class PosteriorDraw(dict[str, Any]):
+    """Effects drawn from p(η | y). Given them, the observed data are exchangeable with conditional replicates."""
+
+
 class Conditional(Target):
     """Hold each subject's effects at ``eta``, given as for ``predict``: the check asks about these individuals."""
 
     eta: Any
-    label = "conditional (given effects, new residuals)"
+    drawn: bool = eqx.field(static=True)
 
     def __init__(self, eta: EtaLike) -> None:
-        self.eta = eta
+        self.drawn = isinstance(eta, PosteriorDraw)
+        self.eta = dict(eta) if isinstance(eta, PosteriorDraw) else eta
+
+    @property
+    def label(self) -> str:
+        return f"conditional ({'one posterior draw of the' if self.drawn else 'given'} effects, new residuals)"
 
     def aligned(self, model: Model, study: Study) -> "Conditional":
-        return Conditional(align_effects(self.eta, model, study))
+        eta = align_effects(self.eta, model, study)
+        return Conditional(PosteriorDraw(eta) if self.drawn else eta)
 
     def effects(
         self, model: Model, keys: Key[Array, " replicate"], subjects: int

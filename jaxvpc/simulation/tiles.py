@@ -63,23 +63,52 @@ def meanwhile(function: Callable[[], object]) -> Iterator[None]:
         timer.cancel()
 
 
-def run_tiles(work: Callable[[int], Any], *, count: int, tile: int, threads: int, progress: bool | None) -> Any:
-    """Stack ``work(start)`` over the tiles, cut to ``count`` rows.
+class Stack:
+    """Collects the tiles' rows, cut to the count."""
+
+    def __init__(self, count: int) -> None:
+        self.count, self.lock = count, threading.Lock()
+        self.result: Any = None
+
+    def keep(self, start: int, rows: int, part: Any) -> None:
+        with self.lock:
+            if self.result is None:
+                self.result = jax.tree.map(lambda x: np.empty((self.count, *x.shape[1:]), x.dtype), part)
+        for whole, piece in zip(jax.tree.leaves(self.result), jax.tree.leaves(part), strict=True):
+            whole[start : start + rows] = np.asarray(piece)[:rows]
+
+
+class Total:
+    """Adds the tiles' results in order, so that the sum does not depend on the threads."""
+
+    def __init__(self) -> None:
+        self.lock, self.done = threading.Lock(), 0
+        self.waiting: dict[int, tuple[int, Any]] = {}
+        self.result: Any = 0
+
+    def keep(self, start: int, rows: int, part: Any) -> None:
+        with self.lock:
+            self.waiting[start] = rows, part
+            while self.done in self.waiting:
+                rows, part = self.waiting.pop(self.done)
+                self.result, self.done = self.result + part, self.done + rows
+
+
+def run_tiles(
+    work: Callable[[int], Any], *, count: int, tile: int, threads: int, progress: bool | None, add: bool = False
+) -> Any:
+    """Stack ``work(start)`` over the tiles, or add it up.
 
     Any exception, Ctrl-C included, stops all threads after their current tile. That of the earliest tile is raised.
     """
     pending = iter(range(0, count, tile))
     lock, stop = threading.Lock(), threading.Event()
     failures: dict[int, BaseException] = {}
-    results: list[Any] = []
+    collector = Total() if add else Stack(count)
 
     def keep(start: int, part: Any) -> None:
-        with lock:
-            if not results:
-                results.append(jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), part))
         rows = min(tile, count - start)
-        for whole, piece in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
-            whole[start : start + rows] = np.asarray(piece)[:rows]
+        collector.keep(start, rows, part)
         with lock:
             bar.update(rows)
 
@@ -109,4 +138,4 @@ def run_tiles(work: Callable[[int], Any], *, count: int, tile: int, threads: int
             stop.set()
     if failures:
         raise failures[min(failures)]
-    return results[0]
+    return collector.result

@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxvpc.statistics.correction import Affine
-from jaxvpc.statistics.quantiles import Either, Method, count_within, sort_within, sorted_quantiles
+from jaxvpc.statistics.quantiles import Either, Method, sort_within, sorted_quantiles
+from jaxvpc.statistics.segments import sum_within
 
 
 class Curves(NamedTuple):
@@ -46,7 +47,7 @@ class Layout:
         counts, fractions = np.diff(self.bounds).astype(np.int32)[None], None
         if side is not None:
             side = xp.take(side, self.order, axis=1, mode="clip")
-            below, above = count_within(side < 0, self.bounds), count_within(side > 0, self.bounds)
+            below, above = (sum_within(flags.astype(np.int32), self.bounds) for flags in (side < 0, side > 0))
             fractions = xp.stack([below, above], axis=-1).astype(float) / counts[..., None].astype(float)
             if self.correction is not None:
                 y, counts = xp.where(side == 0, y, np.inf), counts - below - above

@@ -7,7 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-Method = Literal["linear", "weibull"]
+from jaxvpc.statistics.segments import labels
+
+Method = Literal["linear", "weibull", "inverted_cdf"]
 Either = Array | np.ndarray
 
 
@@ -19,16 +21,7 @@ def sort_within(
         for start, stop in itertools.pairwise(bounds.tolist()):
             y[:, start:stop].sort()
         return y
-    label = np.repeat(np.arange(len(bounds) - 1, dtype=np.int32), np.diff(bounds))
-    return jax.lax.sort((jax.numpy.broadcast_to(label, y.shape), y), num_keys=2, is_stable=False)[1]
-
-
-def count_within(flags: Any, bounds: Int[np.ndarray, " bound"]) -> Int[Either, "replicate bin"]:
-    """How many flags are set in each stretch of columns. No stretch may be empty."""
-    if isinstance(flags, np.ndarray):
-        return np.add.reduceat(flags, bounds[:-1], axis=1, dtype=np.int32)
-    running = jax.numpy.cumulative_sum(flags, axis=1, dtype=np.int32, include_initial=True)
-    return jax.numpy.diff(running[:, bounds], axis=1)
+    return jax.lax.sort((jax.numpy.broadcast_to(labels(bounds), y.shape), y), num_keys=2, is_stable=False)[1]
 
 
 def sorted_quantiles(
@@ -38,7 +31,7 @@ def sorted_quantiles(
     probabilities: Float[np.ndarray, " quantile"],
     method: Method = "linear",
 ) -> Float[Either, "replicate bin quantile"]:
-    """Quantiles of the ``counts`` sorted values from each start on: R's type 7 (linear) or 6 (Weibull).
+    """Quantiles of ``counts`` sorted values from each start: R's type 7 (linear), 6 (Weibull) or 1 (inverted CDF).
 
     A quantile of no values, or one that touches an infinite value, is NaN.
     """
@@ -61,10 +54,13 @@ def _positions(counts: Any, probabilities: np.ndarray, method: Method) -> tuple[
     xp = counts.__array_namespace__()
     n = counts[..., None].astype(float)
     p = probabilities[None, None]
-    position = xp.clip((n - 1) * p if method == "linear" else (n + 1) * p - 1, 0, xp.maximum(n - 1, 0))
+    position = {"linear": (n - 1) * p, "weibull": (n + 1) * p - 1, "inverted_cdf": n * p - 1}[method]
+    position = xp.clip(position, 0, xp.maximum(n - 1, 0))
     nearest = xp.round(position)
-    exact = xp.abs(position - nearest) <= 4 * xp.finfo(position.dtype).eps * position
+    exact = xp.abs(position - nearest) <= 2 * xp.finfo(position.dtype).eps * n
     lower = xp.where(exact, nearest, xp.floor(position))
+    if method == "inverted_cdf":
+        return (lower + (~exact).astype(lower.dtype)).astype(int), xp.zeros_like(lower)
     return lower.astype(int), xp.where(exact, 0.0, position - lower)
 
 

@@ -1,14 +1,18 @@
 """Lowering for CUDA and TPU, and the accelerator's code path run on a CPU. Neither needs the hardware."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 
 import jaxvpc
 from jaxvpc import arrays
+from jaxvpc.checks.estimates import observed_posterior
+from jaxvpc.inference.metropolis import metropolis
+from jaxvpc.inference.modes import best_mode
 
-from ..helpers import KEY, bolus_design, bolus_model
+from ..helpers import KEY, bolus_design, bolus_model, study_of
 from ..pk import histories
 
 
@@ -42,3 +46,16 @@ def test_the_device_path_gives_the_host_s_vpc(as_accelerator, correction):
     expected = table()
     as_accelerator()
     pd.testing.assert_frame_equal(table(), expected, rtol=1e-12)
+
+
+def test_the_mode_search_and_the_sampler_lower_for_cuda_and_tpu(precision):
+    study = study_of("ID,TIME,AMT,DV 1,0,100,. 1,1,0,3 1,12,0,<0.5")
+
+    def kernel(posterior, keys):
+        modes = best_mode(posterior, jnp.eye(2))
+        return metropolis(posterior, modes.u, modes.local.information, keys)
+
+    posterior = arrays.as_float(observed_posterior(bolus_model(), study, 2))
+    text = jax.export.export(jax.jit(kernel), platforms=["cuda", "tpu"])(posterior, jax.random.split(KEY)).mlir_module()
+    assert "stablehlo.while" in text
+    assert "dot_general" not in text

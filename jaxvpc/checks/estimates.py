@@ -1,0 +1,216 @@
+"""Individual (empirical Bayes) estimates of the effects."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jaxtyping import Array, Float
+
+from jaxvpc.arrays import as_float, is_concrete
+from jaxvpc.checks.result import Result
+from jaxvpc.data.study import Study
+from jaxvpc.errors import ModelError, listing, require_count
+from jaxvpc.inference.metropolis import metropolis
+from jaxvpc.inference.modes import STATUS, best_mode
+from jaxvpc.inference.posterior import Posterior
+from jaxvpc.model.model import Model
+from jaxvpc.model.planning import plan_for
+from jaxvpc.model.prediction import Estimates, align_effects, predict
+from jaxvpc.model.random import as_key, fold_in
+from jaxvpc.simulation.kernels import compiled
+from jaxvpc.simulation.replicates import MAX_COUNT
+from jaxvpc.simulation.targets import PosteriorDraw
+from jaxvpc.simulation.tiles import default_threads, default_tile, run_tiles
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_OTHER_STARTS = 1.5
+"""Further searches start this many standard deviations out, on both sides of each effect."""
+
+
+@dataclass(frozen=True)
+class Shrinkage:
+    """Fractions, on the scale of standard deviations, over the subjects with observations."""
+
+    eta: dict[str, float]
+    """1 − SD(η)/√ω, with n − 1 in the SD."""
+    epsilon: float
+    """1 − √mean(IWRES²), over uncensored records."""
+
+    @property
+    def largest(self) -> float:
+        return float(np.nanmax([0, self.epsilon, *self.eta.values()]))
+
+    def __str__(self) -> str:
+        parts = [*((f"η {name}", value) for name, value in self.eta.items()), ("ε", self.epsilon)]
+        return "Shrinkage: " + ", ".join(f"{name} {value:.0%}" for name, value in parts if not np.isnan(value))
+
+
+def shrinkage_of(model: Model, study: Study, eta: Any, ipred: Float[np.ndarray, " observation"]) -> Shrinkage:
+    informed = np.unique(study.design.subject)
+    spread = {name: pd.Series(np.asarray(values)[informed]).std() for name, values in eta.items()}
+    return Shrinkage(
+        {name: float(1 - spread[name] / sd) if sd else np.nan for name, sd in _deviations(model).items()},
+        float(1 - pd.Series(individual_residuals(model, study, ipred) ** 2).mean() ** 0.5),
+    )
+
+
+def _deviations(model: Model) -> dict[str, float]:
+    factor = np.asarray(_factor(model.effects)(None), float)
+    return dict(zip(model.effects.names, np.linalg.norm(factor, axis=1).tolist(), strict=True))
+
+
+@compiled
+def _factor(_: None, effects: Any) -> Array:
+    return as_float(effects).factor
+
+
+@compiled
+def _standardise(ipred: Array, error: Any, y: Array) -> Array:
+    return as_float(error).standardise(y, ipred)
+
+
+def individual_residuals(
+    model: Model, study: Study, ipred: Float[np.ndarray, " observation"]
+) -> Float[np.ndarray, " observation"]:
+    """IWRES. It is NaN where a record is censored or has no residual error."""
+    residuals = np.asarray(_standardise(model.error, study.dv)(ipred), float)
+    return np.where((np.asarray(study.censored) == 0) & np.isfinite(residuals), residuals, np.nan)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class EffectEstimates(Result, Estimates):
+    model: Model
+    study: Study
+    eta: dict[str, Float[np.ndarray, " subject"]]
+    """The posterior modes, in the order of ``study.subjects``."""
+    covariance: Float[np.ndarray, "subject effect effect"]
+    """The inverse of each subject's expected information (NONMEM's ETC), in the order of ``eta``."""
+    status: pd.Series
+    """By ID: "converged", or what went wrong."""
+    ipred: Float[np.ndarray, " observation"]
+    shrinkage: Shrinkage
+    _mode: tuple[Any, Any]
+
+    @property
+    def converged(self) -> bool:
+        return bool((self.status == STATUS[0]).all())
+
+    @property
+    def variance_shrinkage(self) -> dict[str, float]:
+        """1 − √(1 − mean posterior variance/ω): NONMEM's EBV shrinkage."""
+        variances = np.diagonal(self.covariance[np.unique(self.study.design.subject)], axis1=1, axis2=2).mean(axis=0)
+        return {
+            name: float(1 - max(1 - variance / sd**2, 0) ** 0.5) if sd else np.nan
+            for (name, sd), variance in zip(_deviations(self.model).items(), variances, strict=True)
+        }
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row for each subject: ID, each effect, its posterior SD, and the status."""
+        errors = {f"{name}_sd": self.covariance[:, i, i] ** 0.5 for i, name in enumerate(self.eta)}
+        return pd.DataFrame({"ID": self.study.subjects, **self.eta, **errors, "status": self.status.to_numpy()})
+
+    def draws(self, key: Array, *, count: int) -> dict[str, Float[np.ndarray, "replicate subject"]]:
+        """Independent draws from p(η | y). Each is the end of a Metropolis chain of its own."""
+        count = require_count("count", count, MAX_COUNT)
+        size = 1 if count == 1 else default_tile(8 * len(self.ipred))
+        kernel = _draw(observed_posterior(self.model, self.study, size), *self._mode, as_key(key), size)
+        drawn = run_tiles(
+            lambda start: kernel(np.uint32(start)), count=count, tile=size, threads=default_threads(), progress=None
+        )
+        return {name: drawn[name] for name in self.eta}
+
+    def draw(self, key: Array) -> PosteriorDraw:
+        """One draw from p(η | y). Under ``Conditional`` of it, unlike of the modes, p-values are valid."""
+        return PosteriorDraw({name: values[0] for name, values in self.draws(key, count=1).items()})
+
+    def plot(self, *, ax: Any = None) -> "Figure":
+        """A histogram of each effect's estimates, under the model's distribution. ``ax`` takes one Axes for each."""
+        from jaxvpc.plots.estimates import plot_estimates
+
+        return plot_estimates(self.eta, _deviations(self.model), ["Individual estimates", str(self.shrinkage)], ax)
+
+    def problems(self) -> list[str]:
+        """A line for each status other than converged, with its subjects."""
+        statuses = (status for status in STATUS[1:] if (self.status == status).any())
+        return [
+            f"Individual estimates, {status}: ID {listing(self.status.index[self.status == status])}"
+            for status in statuses
+        ]
+
+    def _summary(self) -> tuple[list[str], pd.DataFrame]:
+        table = self.to_frame()
+        lines = [f"Individual estimates: {(self.status == STATUS[0]).sum():,} of {len(table):,} subjects converged"]
+        lines += [*self.problems(), str(self.shrinkage), *["The first 10:"] * (len(table) > 10)]
+        return lines, table.head(10)
+
+
+def observed_posterior(model: Model, study: Study, columns: int) -> Posterior:
+    """The posterior given the study's own observations, planned for this many columns of effects."""
+    plan = plan_for(model, study, columns)
+    if not is_concrete((model, study)):
+        raise TypeError("Individual estimates are made on the host, and cannot be called under jit, vmap or grad.")
+    study.require_observations()
+    if not model.effects.names:
+        raise ModelError("The model has no random effects to estimate.")
+    censored = np.asarray(study.censored)[:, None] if np.any(study.censored) else None
+    return Posterior(model, plan, study.design.subject.astype(np.int32), np.asarray(study.dv)[:, None], censored)
+
+
+@compiled
+def _estimate(starts: Array, posterior: Posterior) -> Any:
+    return best_mode(as_float(posterior), starts)
+
+
+@compiled
+def _draw(
+    start: Array, posterior: Posterior, mode: Array, information: Array, key: Array, size: int
+) -> dict[str, Array]:
+    posterior = as_float(posterior)
+    u = metropolis(posterior, mode, information, fold_in(key, start + jnp.arange(size, dtype=jnp.uint32)))
+    return dict(zip(posterior.model.effects.names, posterior.effects(u).swapaxes(1, 2), strict=True))
+
+
+def estimate_effects(model: Model, study: Study) -> EffectEstimates:
+    """Find each subject's posterior mode of the effects, given the model's parameters.
+
+    A censored record enters by its probability, and a subject with no observations gets zero. The search runs from
+    several starts, and keeps the highest mode.
+    """
+    size = len(model.effects.names) if isinstance(model, Model) else 0
+    starts = np.c_[np.zeros((size, 2)), _OTHER_STARTS * np.eye(size), -_OTHER_STARTS * np.eye(size)]
+    modes = _estimate(observed_posterior(model, study, starts.shape[1]))(starts)
+    u, information, ipred = (
+        np.asarray(x, float)[..., 0] for x in (modes.u, modes.local.information, modes.local.prediction)
+    )
+    status = np.asarray(modes.status)[:, 0]
+    factor = np.asarray(_factor(model.effects)(None), float)
+    failed = status == STATUS.index("no finite prediction")
+    eta = dict(zip(model.effects.names, np.where(failed, np.nan, factor @ u), strict=True))
+    inverse = np.linalg.inv(np.where(failed[:, None, None], np.eye(size), np.moveaxis(information, -1, 0)))
+    return EffectEstimates(
+        model,
+        study,
+        eta,
+        np.where(failed[:, None, None], np.nan, factor @ inverse @ factor.T),
+        pd.Series(np.array(STATUS)[status], study.subjects, name="status"),
+        ipred,
+        shrinkage_of(model, study, eta, ipred),
+        (modes.u, modes.local.information),
+    )
+
+
+def given_or_estimated(model: Model, study: Study, eta: Any) -> tuple[dict[str, Any], np.ndarray, list[str]]:
+    """The effects to condition on, their predictions, and any problems in estimating them."""
+    if eta is None and model.effects.names:
+        eta = estimate_effects(model, study)
+    problems = eta.problems() if isinstance(eta, EffectEstimates) else []
+    aligned = align_effects({} if eta is None else eta, model, study)
+    ipred = np.asarray(predict(model, study, aligned), float)
+    study.design.observations.refuse(
+        ~np.isfinite(ipred), lambda _: "IPRED is not finite. Check that this subject's parameters are in range."
+    )
+    return aligned, ipred, problems

@@ -1,0 +1,200 @@
+"""The record-by-record review of PRED and IPRED."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jaxtyping import Array, Float
+
+from jaxvpc.arrays import as_float
+from jaxvpc.checks.audit import audit_records, audit_summary
+from jaxvpc.checks.biases import ERRORS, by_subject, pool
+from jaxvpc.checks.estimates import given_or_estimated, individual_residuals, observed_posterior
+from jaxvpc.checks.result import Result
+from jaxvpc.data.pairing import name_keys, pair
+from jaxvpc.data.read import Source, read_table
+from jaxvpc.data.study import Study
+from jaxvpc.data.table import canonical
+from jaxvpc.errors import StudyError, listing, require_choice
+from jaxvpc.inference.posterior import Posterior
+from jaxvpc.model.model import Model
+from jaxvpc.model.prediction import predict, predict_slopes
+from jaxvpc.model.residual import Error
+from jaxvpc.simulation.kernels import compiled
+from jaxvpc.statistics.whitening import conditional_weighted_residuals
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+CAUTION = "IPRED was fitted to these same data, so its closer fit is no validation."
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class PredictionComparison(Result):
+    """A signed error is positive where the observation is higher than the prediction."""
+
+    records: pd.DataFrame
+    pooled: pd.DataFrame
+    subjects: pd.DataFrame
+    censored: pd.DataFrame
+    """The censored records, with the probability of that censoring given IPRED. They have no signed errors."""
+    audit: pd.DataFrame | None
+    """The records on which given error columns fail; None if there were no such columns."""
+    unmatched: pd.DataFrame | None
+    findings: tuple[str, ...]
+    endpoint: str | None
+    """The column that tells endpoints apart, if there are several."""
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row for each record."""
+        return self.records.copy()
+
+    def plot(self, *, ax: Any = None, log: bool = False, unit: str = "", endpoint: Any = None) -> "Figure":
+        """DV against PRED and IPRED, and the signed errors against prediction and time. ``ax`` takes six Axes."""
+        from jaxvpc.plots.predictions import plot_agreement
+
+        records = self._of(endpoint)
+        return plot_agreement(
+            records[records["CENS"] == 0], ["PRED and IPRED on the same records", CAUTION], ax, log, unit
+        )
+
+    def plot_subjects(
+        self,
+        *,
+        page: int = 1,
+        per_page: int = 12,
+        ax: Any = None,
+        log: bool = False,
+        unit: str = "",
+        endpoint: Any = None,
+    ) -> "Figure":
+        """One page of subjects' DV, PRED and IPRED over time. The title gives the number of pages."""
+        from jaxvpc.plots.predictions import plot_traces
+
+        return plot_traces(self._of(endpoint), page, per_page, CAUTION, ax, log, unit)
+
+    def _of(self, endpoint: Any) -> pd.DataFrame:
+        if self.endpoint is None:
+            return self.records
+        labels = self.records[self.endpoint]
+        if not (labels == endpoint).any():
+            raise ValueError(f"Choose one {self.endpoint} with endpoint=: {listing(labels.unique())}.")
+        return self.records[labels == endpoint]
+
+    def _summary(self) -> tuple[list[str], pd.DataFrame]:
+        return ["Errors of PRED and IPRED: DV minus the prediction", *self.findings, CAUTION], self.pooled
+
+
+def compare_predictions(
+    source: Model | Source,
+    other: Study | Source | None = None,
+    *more: Source,
+    eta: Any = None,
+    columns: Mapping[str, str] | None = None,
+    summary: Mapping[str, float] | None = None,
+    error: Error | None = None,
+    unmatched: str = "refuse",
+    lloq: float | str | None = None,
+    uloq: float | str | None = None,
+    **reading: Any,
+) -> PredictionComparison:
+    """Review PRED and IPRED against DV, from a model and a study, or from tables that hold the three between them.
+
+    Args:
+        eta: With a model: the effects for IPRED. By default they are estimated.
+        columns: With tables: their names for ID, TIME, OCC, DVID, DV, PRED, IPRED, RES and IRES.
+        summary: Reported summaries to audit, such as ``{"PRED mean_error": 0.1}``.
+        error: With tables: the residual error, for IWRES and the probability of censoring.
+        unmatched: With tables: ``"report"`` goes on without the keys that some table lacks, and lists them.
+        lloq, uloq, reading: With tables: as for ``read_study``.
+    """
+    require_choice("unmatched", unmatched, ("refuse", "report"))
+    audit, lacking = None, None
+    if isinstance(source, Model):
+        if more or reading or any(option is not None for option in (columns, error, lloq, uloq)):
+            raise TypeError("With a model and a study, compare_predictions takes only eta= and summary=.")
+        records, findings = _from_model(source, other, eta)
+        error = source.error
+    else:
+        if eta is not None:
+            raise TypeError("eta= goes with a model and a study.")
+        given: list[Any] = [table for table in (source, other, *more) if table is not None]
+        tables = [
+            read_table(table, columns, name=f"table {i}", partial=True, **reading) for i, table in enumerate(given, 1)
+        ]
+        for standard, own in (columns or {}).items():
+            if not any(canonical(own) in table.frame for table in tables):
+                raise StudyError(f"No table has a column {own!r} to use as {standard}.")
+        paired = pair(tables, lloq=lloq, uloq=uloq)
+        records, lacking, findings = paired.records, paired.unmatched, list(paired.notes)
+        absences = [f"{name} lacks {name_keys(rows)}." for name, rows in lacking.groupby("absent_from")]
+        if absences and unmatched == "refuse":
+            raise StudyError(
+                f'{" ".join(absences)} Correct the keys, or pass unmatched="report" to go on without them.'
+            )
+        audit, audited = audit_records(records)
+        findings += [f"Unmatched and left out: {text}" for text in absences] + audited
+        if error is not None and "IWRES" not in records:
+            residuals = np.asarray(error.standardise(records["DV"].to_numpy(), records["IPRED"].to_numpy()), float)
+            records["IWRES"] = np.where(np.isfinite(residuals), residuals, np.nan)
+
+    quantified = records["CENS"] == 0
+    if not quantified.any():
+        raise StudyError("No record is both paired and uncensored, so there are no errors to compare.")
+    records = records.assign(**{name: records["DV"] - records[prediction] for prediction, name in ERRORS.items()})
+    signed = records.columns.intersection([*ERRORS.values(), "RES", "IRES", "IWRES", "CWRES"])
+    records.loc[~quantified, signed] = np.nan
+    censored = _censored(records[~quantified].drop(columns=signed), error)
+    if len(censored):
+        findings.append(f"{len(censored):,} censored records have no signed error, and are listed in .censored.")
+
+    endpoint = [name for name in ("DVID", "CMT") if name in records and records[name].nunique() > 1]
+    subjects = by_subject(records[quantified], endpoint)
+    pooled, patterns = pool(subjects, endpoint)
+    if summary:
+        findings += audit_summary(summary, pooled, records[quantified])
+    return PredictionComparison(
+        records, pooled, subjects, censored, audit, lacking, (*findings, *patterns), next(iter(endpoint), None)
+    )
+
+
+def _censored(records: pd.DataFrame, error: Error | None) -> pd.DataFrame:
+    probability: Any = np.nan
+    if error is not None and len(records):
+        limit, ipred, side = records["DV"].to_numpy(), records["IPRED"].to_numpy(), -records["CENS"].to_numpy()
+        probability = np.exp(np.asarray(jax.jit(lambda: as_float(error).log_tail(limit, ipred, side))(), float))
+    return records.rename(columns={"DV": "limit"}).assign(probability=probability)
+
+
+def _from_model(model: Model, study: Any, eta: Any) -> tuple[pd.DataFrame, list[str]]:
+    pred = np.asarray(predict(model, study), float)
+    study.require_observations()
+    study.design.observations.refuse(~np.isfinite(pred), lambda _: "PRED is not finite. Check the parameters' ranges.")
+    eta, ipred, problems = given_or_estimated(model, study, eta)
+    iwres = cwres = individual_residuals(model, study, ipred)
+    if eta:
+        effects = np.stack([eta[name] for name in model.effects.names])
+        scale, slopes, factor = (
+            np.asarray(x, float) for x in _linearised(observed_posterior(model, study, 1))(effects)
+        )
+        cwres = conditional_weighted_residuals(
+            iwres * scale, scale**2, slopes.T, effects.T, factor, study.design.subject
+        )
+    observations = study.observations
+    records = observations[[name for name in ("ID", "OCC", "TIME", "TAD", "DV") if name in observations]]
+    return records.assign(
+        CENS=-np.asarray(study.censored, int), PRED=pred, IPRED=ipred, IWRES=iwres, CWRES=cwres
+    ), problems
+
+
+@compiled
+def _linearised(eta: Float[Array, "effect subject"], posterior: Posterior) -> tuple[Array, Array, Array]:
+    """On the scale where the error is normal: its SD, and the slopes in the effects. Also Ω's factor."""
+    model = as_float(posterior.model)
+    prediction, slopes = predict_slopes(model, posterior.plan, eta[..., None], jnp.eye(len(eta)))
+    _, stretch = jax.jvp(model.error.transform, (prediction,), (jnp.ones_like(prediction),))
+    return model.error.scale(prediction)[:, 0], (slopes * stretch[None])[..., 0], model.effects.factor

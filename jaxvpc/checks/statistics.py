@@ -1,0 +1,244 @@
+"""The statistics that ``check`` takes."""
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from jaxvpc.checks.units import Of, Units, make_units
+from jaxvpc.data.binning import Bins
+from jaxvpc.data.censoring import ABOVE, BELOW
+from jaxvpc.data.selection import Columns
+from jaxvpc.errors import require_choice
+from jaxvpc.statistics.quantiles import Either, sort_within, sorted_quantiles
+from jaxvpc.statistics.segments import sum_within
+
+Values = Float[Either, "replicate unit"]
+Cells = Float[Either, "replicate cell"]
+_NOUNS = {"dv": "DV", "residual": "IWRES", "cmax": "Cmax", "trough": "trough", "auc": "AUC"}
+
+
+@dataclass(frozen=True, eq=False)
+class Statistic(abc.ABC):
+    """A summary of a data set.
+
+    Args:
+        of: What is summarised: each record's ``"dv"`` or standardised ``"residual"``, or each subject's
+            ``"cmax"``, ``"trough"`` or trapezoidal ``"auc"``.
+        where: The records to use: an expression on the columns, such as ``"TROUGH and DOSE_NUMBER >= 4"``,
+            or a Boolean for each observation.
+        by: Columns to split by.
+        bins: Bins for the last column of ``by``, as in ``vpc``.
+    """
+
+    _: KW_ONLY
+    of: Of = "dv"
+    where: Any = None
+    by: str | Sequence[str] | None = None
+    bins: Bins | None = None
+    on_host: ClassVar[bool] = True
+    """Whether ``reduce`` takes NumPy arrays as well as JAX's."""
+
+    def __post_init__(self) -> None:
+        require_choice("of", self.of, get_args(Of))
+
+    @abc.abstractmethod
+    def name(self, noun: str) -> str:
+        """In words, given the word for what is summarised."""
+
+    @abc.abstractmethod
+    def reduce(self, values: Values, side: Any, units: Units) -> Cells:
+        """Summarise each group. A value is NaN where it does not exist, as a censored record's residual."""
+
+    def cells(self, units: Units) -> pd.DataFrame:
+        """What each column of ``reduce`` stands for."""
+        return units.groups.assign(n=np.diff(units.bounds))
+
+    def units(self, columns: Columns) -> Units:
+        return make_units(columns, self.of, self.where, self.by, self.bins)
+
+    def __str__(self) -> str:
+        chosen = f", where {self.where}" if isinstance(self.where, str) else ", on chosen records"
+        return self.name(_NOUNS[self.of]) + ("" if self.where is None else chosen)
+
+
+def _present(values: Values, units: Units) -> tuple[Any, Values, Cells]:
+    """The array namespace, the values with zero for NaN, and how many each group has."""
+    xp: Any = values.__array_namespace__()
+    missing = xp.isnan(values)
+    return xp, xp.where(missing, 0.0, values), sum_within((~missing).astype(values.dtype), units.bounds)
+
+
+def _ratio(xp: Any, total: Cells, count: Cells) -> Cells:
+    return xp.where(count > 0, total / xp.where(count > 0, count, 1.0), np.nan)
+
+
+class Mean(Statistic):
+    """The mean."""
+
+    def name(self, noun: str) -> str:
+        return f"Mean {noun}"
+
+    def reduce(self, values: Values, side: Any, units: Units) -> Cells:
+        xp, filled, count = _present(values, units)
+        return _ratio(xp, sum_within(filled, units.bounds), count)
+
+
+class Variance(Statistic):
+    """The sample variance, with n − 1."""
+
+    def name(self, noun: str) -> str:
+        return f"Variance of {noun}"
+
+    def reduce(self, values: Values, side: Any, units: Units) -> Cells:
+        xp, filled, count = _present(values, units)
+        mean = sum_within(filled, units.bounds) / xp.maximum(count, 1.0)
+        centred = xp.where(xp.isnan(values), 0.0, filled - mean[:, units.group])
+        return _ratio(xp, sum_within(centred**2, units.bounds), count - 1)
+
+
+class SD(Variance):
+    """The sample standard deviation, with n − 1."""
+
+    def name(self, noun: str) -> str:
+        return f"SD of {noun}"
+
+    def reduce(self, values: Values, side: Any, units: Units) -> Cells:
+        return super().reduce(values, side, units) ** 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Quantile(Statistic):
+    """The quantile at a probability from 0 to 1, by linear interpolation."""
+
+    probability: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.probability <= 1:
+            raise ValueError(f"Quantile takes a probability from 0 to 1, not {self.probability!r}.")
+
+    def name(self, noun: str) -> str:
+        return f"Median {noun}" if self.probability == 0.5 else f"{self.probability:g} quantile of {noun}"
+
+    def reduce(self, values: Values, side: Any, units: Units) -> Cells:
+        xp, _, count = _present(values, units)
+        ordered = sort_within(xp.where(xp.isnan(values), np.inf, values), units.bounds)
+        return sorted_quantiles(ordered, units.bounds[:-1], count.astype(int), np.array([self.probability], float))[
+            ..., 0
+        ]
+
+
+class Count(Statistic):
+    """Reported as a count and as a proportion."""
+
+    @abc.abstractmethod
+    def flags(self, values: Values, side: Any) -> Any:
+        """The units that count."""
+
+    def reduce(self, values: Values, side: Any, units: Units) -> Cells:
+        return sum_within(self.flags(values, side).astype(values.dtype), units.bounds)
+
+    def proportion(self, count: Cells, values: Values, units: Units) -> Cells:
+        xp, _, present = _present(values, units)
+        return _ratio(xp, count, present)
+
+
+@dataclass(frozen=True, eq=False)
+class _CountPast(Count):
+    threshold: float
+    direction: ClassVar[int]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not np.isfinite(self.threshold):
+            raise ValueError(f"The threshold must be a finite number, not {self.threshold!r}.")
+
+    def name(self, noun: str) -> str:
+        return f"Count of {noun} {'below' if self.direction == BELOW else 'above'} {self.threshold:g}"
+
+    def flags(self, values: Values, side: Any) -> Any:
+        past = self.direction * (values - self.threshold) > 0
+        return past if side is None else past | (side == self.direction)
+
+    def units(self, columns: Columns) -> Units:
+        units, design = super().units(columns), columns.design
+        if design.has_limits and self.of not in ("residual", "auc"):
+            lower, upper = design.known_limits()
+            design.observations.refuse(
+                np.isin(np.arange(len(lower)), units.order) & ((self.threshold < lower) | (self.threshold > upper)),
+                lambda i: (
+                    f"the threshold, {self.threshold:g}, is outside the quantifiable range, {lower[i]:g} to "
+                    f"{upper[i]:g}, so a censored value could lie on either side. Choose a threshold within it."
+                ),
+            )
+        return units
+
+
+class CountBelow(_CountPast):
+    """How many values are below a threshold. Those censored below their limit count."""
+
+    direction = BELOW
+
+
+class CountAbove(_CountPast):
+    """How many values are above a threshold. Those censored above their limit count."""
+
+    direction = ABOVE
+
+
+@dataclass(frozen=True, eq=False)
+class CountResiduals(Count):
+    """How many standardised residuals (IWRES) lie beyond ±limit. Censored records have none."""
+
+    limit: float = 1.96
+    _: KW_ONLY
+    of: Literal["residual"] = "residual"
+
+    def __post_init__(self) -> None:
+        require_choice("of", self.of, ["residual"])
+        if not 0 < self.limit < np.inf:
+            raise ValueError(f"The limit must be a positive number, not {self.limit!r}.")
+
+    def name(self, noun: str) -> str:
+        return f"Count of |{noun}| above {self.limit:g}"
+
+    def flags(self, values: Values, side: Any) -> Any:
+        return (values > self.limit) | (values < -self.limit)
+
+
+@dataclass(frozen=True, eq=False)
+class Custom(Statistic):
+    """A pure JAX function of the values, which returns a number or a vector.
+
+    A censored DV is at its limit, and a censored record's residual is NaN.
+    """
+
+    function: Callable[[Any], Any]
+    on_host = False
+
+    def name(self, noun: str) -> str:
+        own = getattr(self.function, "__name__", "<lambda>")
+        return f"{'A function' if own == '<lambda>' else own} of {noun}"
+
+    def _apply(self, values: Any) -> Any:
+        result = self.function(values)
+        if not isinstance(result, jax.Array | np.ndarray | np.number | float | int | list | tuple):
+            raise TypeError(f"A statistic returns a number or a vector, not {type(result).__name__}.")
+        return jnp.asarray(result, float).ravel()
+
+    def reduce(self, values: Values, side: Any, units: Units) -> Cells:
+        groups = jnp.split(values, units.bounds[1:-1].tolist(), axis=1)
+        return jnp.concatenate([jax.vmap(self._apply)(part) for part in groups], axis=1)
+
+    def cells(self, units: Units) -> pd.DataFrame:
+        table = super().cells(units)
+        sizes = [jax.eval_shape(self._apply, jnp.zeros(n)).size for n in table["n"]]
+        table = table.iloc[np.repeat(np.arange(len(table)), sizes)].reset_index(drop=True)
+        return table.assign(element=np.concatenate(list(map(np.arange, sizes)))) if max(sizes) > 1 else table

@@ -1,0 +1,1 @@
+"""Likelihoods and individual estimates, in pure JAX."""

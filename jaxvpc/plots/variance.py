@@ -1,0 +1,36 @@
+"""Variance components over time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from jaxvpc.plots.style import BLUE, GREEN, INK, ORANGE, annotate, describe, facets, plain, rows_of, strata_of
+
+_CURVES = {
+    "population_sd": ("Population (total)", BLUE, "o"),
+    "between_sd": ("Between subjects", ORANGE, "s"),
+    "conditional_sd": ("Residual, given the effects", GREEN, "^"),
+}
+
+
+def plot_variance(
+    table: pd.DataFrame, x: str, strata: Sequence[str], title: Sequence[str], ax: Any, xlabel: str, ylabel: str
+) -> Figure:
+    keys, grouped = strata_of(table, strata), "observed_sd" in table
+    figure, panels = facets(len(keys), ax)
+    numeric = pd.api.types.is_numeric_dtype(table[x])
+    style: dict[str, Any] = {"linestyle": "-" if grouped and numeric else "", "markersize": 4 if grouped else 2.5}
+    for axes, key in zip(panels[:, 0], keys, strict=True):
+        rows = rows_of(table, key)
+        position = rows[x] if numeric else rows[x].astype(object).map(plain)
+        for name, (label, colour, marker) in _CURVES.items():
+            axes.plot(position, rows[name], marker=marker, color=colour, label=label, rasterized=not grouped, **style)
+        if grouped and table["observed_sd"].notna().any():
+            axes.plot(position, rows["observed_sd"], "x", color=INK, label="Observed (compare with population)")
+        axes.set(xlabel=xlabel, ylabel=ylabel)
+        axes.set_title(describe(key), fontsize="medium")
+    panels[0, 0].set_ylim(bottom=0)
+    annotate(figure, panels[0, 0], title, panels[0, 0].get_legend_handles_labels()[0], own=ax is None)
+    return figure
