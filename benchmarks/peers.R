@@ -102,7 +102,7 @@ with_nlmixr2est <- function() {
   control <- foceiControl(maxOuterIterations = 0, covMethod = "", calcTables = FALSE, compress = FALSE, print = 0)
   estimate <- function() {
     fit <- suppressMessages(nlmixr2(model, records, "focei", control = control))
-    list(eta = unlist(fit$eta[c("e1", "e2", "e3")], use.names = FALSE), inner = sum(unlist(fit$time[c("optimize")])))
+    list(eta = unlist(fit$eta[c("e1", "e2", "e3")], use.names = FALSE))
   }
   if (repeats > 0) estimate()
   list(estimate = estimate, pred = function() with_rxode2()$pred())

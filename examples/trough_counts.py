@@ -16,7 +16,7 @@ def individual(theta, eta, cov):
 
 model = jaxvpc.Model(
     individual,
-    theta={"cl": 2.35, "v": 30},
+    theta={"cl": 2.42, "v": 30},
     effects=jaxvpc.Normal(sd={"cl": 0.3, "v": 0.2}),
     error=jaxvpc.Proportional(sd=0.15),
 )

@@ -32,9 +32,9 @@ def test_seven_large_residuals_among_24_lie_outside_the_conditional_range():
 
 
 def test_the_count_of_low_troughs_is_the_binomial_that_quadrature_gives():
-    model, study = bolus_model(theta={"cl": 2.35, "v": 30}), troughs(100, (48,))
+    model, study = bolus_model(theta={"cl": 2.42, "v": 30}), troughs(100, (48,))
     nodes, weights = np.polynomial.hermite_e.hermegauss(80)
-    cl, v = 2.35 * np.exp(0.3 * nodes[:, None]), 30 * np.exp(0.2 * nodes)
+    cl, v = 2.42 * np.exp(0.3 * nodes[:, None]), 30 * np.exp(0.2 * nodes)
     f = sum(100 / v * np.exp(-cl / v * t) for t in (12, 24, 36, 48)) + 1e-100
     p = weights @ stats.norm.cdf(1, f, 0.15 * f) @ weights / weights.sum() ** 2
     assert p == pytest.approx(0.11, abs=0.004)
