@@ -32,8 +32,7 @@ def _float(bits: Array) -> Array:
     return lax.bitcast_convert_type(bits, jnp.float64)
 
 
-def _exp(x: Array) -> Array:
-    power = x * math.log2(math.e)
+def _exp2(power: Array) -> Array:
     power = jnp.where(power < -_BIAS, -float(_BIAS), power)
     whole = lax.round(power, lax.RoundingMethod.TO_NEAREST_EVEN)
     return polynomial(power - whole, _POWER_OF_TWO) * _float(_bits(whole + (2.0**_MANTISSA + _BIAS)) << _MANTISSA)
@@ -54,12 +53,12 @@ def _where_faster(own: Callable[[Array], Array], usual: Callable[[Array], Array]
 
 
 @jax.custom_jvp
-def exp(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+def exp2(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """For x ≤ 0."""
-    return _where_faster(_exp, jnp.exp, x)
+    return _where_faster(_exp2, lambda x: jnp.exp(x * math.log(2)), x)
 
 
-exp.defjvps(lambda tangent, value, _: tangent * value)
+exp2.defjvps(lambda tangent, value, _: tangent * (value * math.log(2)))
 
 
 def log(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -150,6 +150,7 @@ def pack(schedule: Schedule, records: Records, width: int) -> Plan:
             boluses=tuple(np.unique(dosed[(dosed > 0) & ~infused]).tolist()),
             infusions=tuple(np.unique(dosed[(dosed > 0) & infused]).tolist()),
             changing=bool((starts(regime) & ~fresh).any()),
+            chained=not steps["alone"].all(),
         ),
     )
 

@@ -83,6 +83,8 @@ class Features(NamedTuple):
     """The compartments that receive each."""
     changing: bool
     """Some segment has more than one regime."""
+    chained: bool
+    """Some step depends on the one before."""
 
 
 class Plan(eqx.Module):

@@ -18,6 +18,8 @@ from jaxvpc.errors import listing
 
 SPARE_OVERLAP = 2
 _SHORTEST_FOLD = 4
+_HISTORY_COST = 1.5
+"""Of summing earlier doses, in steps."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,8 @@ def _timeline(design: Design, regime: Int[np.ndarray, " record"]) -> pd.DataFram
             "start": records.amount[record] > 0,
             "end": False,
             "movable": False,
+            # The step owes nothing to the one before.
+            "alone": False,
             # The number of earlier doses, one interval apart, whose remains are added in closed form.
             "history": np.where((records.steady[record] > 0) & ~implied, np.inf, 0.0),
             # Of the earlier doses at steady state, how many may yet have to start or end ...
@@ -149,10 +153,21 @@ def _fold_regular_doses(events: pd.DataFrame, records: Records, duration: Float[
     runs = events[foldable].groupby([record[foldable], stops[foldable]], sort=False)
     before, after = (runs.cumcount(ascending=up).reindex(events.index, fill_value=0) for up in (True, False))
     folded = before + after + 1 >= _SHORTEST_FOLD
-    return events.assign(
+    walked = events.assign(
         start=events["start"] & ~(folded & (after > 0)),
         history=events["history"].mask(folded & (after == 0), before),
     )
+    doses = events[events["start"] | (events["history"] > 0)]
+    regimens = doses.drop_duplicates("record")
+    if regimens["segment"].duplicated().any() or records.rate[regimens["record"]].any() or events["boundary"].any():
+        return walked
+
+    # With one regimen of boluses to a segment, any dose can sum all before it, and no step depends on another.
+    needed = events["start"] & np.roll(events["sample"] | ~events["start"], -1)
+    earlier = doses.groupby("record").cumcount() + np.where(records.steady[doses["record"]] > 0, np.inf, 0)
+    direct = events.assign(start=needed, history=earlier.reindex(events.index).where(needed, 0.0), alone=True)
+    walking = walked["start"].sum() + _HISTORY_COST * (walked["history"] > 0).sum()
+    return direct if _HISTORY_COST * (direct["history"] > 0).sum() <= walking else walked
 
 
 def _overlap(
@@ -218,7 +233,7 @@ def _mark_steps(events: pd.DataFrame, floating: bool) -> pd.DataFrame:
     """Samples are read off the latest step, unless stopping at each is needed or costs less."""
     step = events["start"] | events["end"] | events["boundary"] | (events["history"] > 0)
     between = (events["sample"] & ~step).sum()
-    if floating or between < events["sample"].sum() / 2:
+    if floating or (between < events["sample"].sum() / 2 and not events["alone"].any()):
         step |= events["sample"]
     events = events.assign(step=step)[step | events["sample"]]
     return events.assign(step=events["step"] | starts(events["segment"].to_numpy())).reset_index(drop=True)

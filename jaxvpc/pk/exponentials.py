@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxvpc.elementary import exp, polynomial
+from jaxvpc.elementary import exp2, polynomial
 from jaxvpc.pk.structure import Values
 
 _RELATIVE_EXPONENTIAL = [1 / math.factorial(n + 1) for n in range(7)]
@@ -14,7 +14,14 @@ _RELATIVE_EXPONENTIAL = [1 / math.factorial(n + 1) for n in range(7)]
 @jax.jit
 def decay(rate: Values, time: Values) -> Values:
     """exp(−rate·time), for a product that is not negative."""
-    return exp(rate * -time)
+    return exp2(rate * (time * -math.log2(math.e)))
+
+
+def _series(z: Values) -> tuple[Values, Values]:
+    """Where exp(z) − 1 would cancel, and (exp(z) − 1)/z there."""
+    reach, terms = (0.005, 5) if z.dtype == jnp.float64 else (0.4, 7)
+    near = jnp.abs(z) < reach
+    return near, polynomial(jnp.where(near, z, 0.0), _RELATIVE_EXPONENTIAL[:terms])
 
 
 @jax.jit
@@ -24,13 +31,21 @@ def convolution(first: Values, second: Values | float, time: Values, left: Value
     This is (left − right)/(second − first), and a series where that would cancel.
     """
     gap = first - second
-    z = gap * time
-    reach, terms = (0.005, 5) if z.dtype == jnp.float64 else (0.4, 7)
-    near = jnp.abs(z) < reach
-    series = time * left * polynomial(jnp.where(near, z, 0.0), _RELATIVE_EXPONENTIAL[:terms])
-    return jnp.where(near, series, (right - left) / jnp.where(near, 1.0, gap))
+    near, series = _series(gap * time)
+    return jnp.where(near, time * left * series, (right - left) / jnp.where(near, 1.0, gap))
 
 
 def filled(rate: Values, time: Values, decayed: Values) -> Values:
     """(1 − exp(−rate·time))/rate: what a unit input leaves after that time."""
     return convolution(rate, 0.0, time, decayed, 1.0)
+
+
+@jax.jit
+def geometric_sum(rate: Values, interval: Values, count: Values, once: Values, whole: Values) -> tuple[Values, Values]:
+    """1 + r + ... + r^(count − 1), and 1 − r, given r = ``once`` and r^count = ``whole``. The count may be infinite."""
+    z, endless = rate * interval, jnp.isinf(count)
+    count = jnp.where(endless, 1.0, count)
+    (near, series), (all_near, all_series) = _series(-z), _series(-z * count)
+    loss, all_near = jnp.where(near, z * series, 1 - once), all_near & ~endless
+    total = jnp.where(all_near, count * all_series, jnp.where(endless, 1.0, 1 - whole))
+    return total / jnp.where(all_near, series, loss), loss

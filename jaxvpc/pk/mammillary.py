@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxvpc.arrays import stored
-from jaxvpc.pk.exponentials import convolution, decay, filled
+from jaxvpc.pk.exponentials import convolution, decay, filled, geometric_sum
 from jaxvpc.pk.structure import Inputs, State, System, Values
 
 
@@ -57,23 +57,25 @@ class Mammillary(System):
     def repeat(self, cycle: Callable[[State], State], interval: Values, count: Values) -> State:
         """Sum the geometric series of one cycle's remains."""
         endless = jnp.isinf(count)
-        once = self._responses(interval, infusing=True)
-        whole = self._responses(jnp.where(endless, 1.0, count) * interval, infusing=True)
+        once = stored(self._responses(interval, infusing=False))
+        whole = stored(self._responses(jnp.where(endless, 1.0, count) * interval, infusing=False))
         rates = (*([] if self.absorption is None else [self.absorption]), *self.rates)
-        sums, losses = [], []
-        for rate, one, many in zip(rates, once, whole, strict=True):
-            assert one.infused is not None
-            assert many.infused is not None
-            losses.append(rate * one.infused)
-            sums.append(jnp.where(endless, 1.0, many.infused) / jnp.where(endless, losses[-1], one.infused))
+        sums = stored(
+            [
+                geometric_sum(rate, interval, count, a.kept, b.kept)
+                for rate, a, b in zip(rates, once, whole, strict=True)
+            ]
+        )
         responses = []
-        for i, (one, many) in enumerate(zip(once, whole, strict=True)):
+        for (total, loss), one, many in zip(sums, once, whole, strict=True):
             absorbed = None
             if one.absorbed is not None and many.absorbed is not None:
                 # The sum is symmetric in the two rates; dividing by the larger loss cancels least.
-                absorbed = one.absorbed * jnp.maximum(sums[0], sums[i]) - jnp.where(endless, 0.0, many.absorbed)
-                absorbed /= jnp.maximum(losses[0], losses[i])
-            responses.append(_Response(sums[i], None, absorbed))
+                faster = loss > sums[0][1]
+                larger = jnp.where(faster, loss, sums[0][1])
+                absorbed = one.absorbed * jnp.where(faster, sums[0][0], total) - jnp.where(endless, 0.0, many.absorbed)
+                absorbed /= jnp.where(larger == 0, 1.0, larger)
+            responses.append(_Response(total, None, absorbed))
         start = tuple(jnp.zeros_like(interval) for _ in self.empty())
         return self._apply(stored(responses), stored(cycle(start)), {})
 

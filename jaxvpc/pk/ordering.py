@@ -7,10 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxvpc.arrays import epsilon, lookup
+from jaxvpc.arrays import epsilon, lookup, stored
 from jaxvpc.data.plan import Clock
 
 T = TypeVar("T")
+Keyed = tuple[Array, ...]
+_EXCHANGE_ROUNDS = 8
 
 
 class Order(NamedTuple):
@@ -19,7 +21,7 @@ class Order(NamedTuple):
     elapsed: Float[Array, "event lane replicate"]
 
     def arrange(self, fields: T) -> T:
-        return lookup(jax.tree.map(flatten, fields), self.source)
+        return stored(lookup(stored(jax.tree.map(flatten, fields)), self.source))
 
     def places(self) -> Int[Array, "step replicate"]:
         """The inverse of ``source``."""
@@ -40,6 +42,35 @@ def flatten(array: Array) -> Array:
     return array.reshape(-1, array.shape[-1])
 
 
+def _descents(keyed: Keyed) -> Array:
+    tick, remainder, _ = keyed
+    return (tick[:-1] > tick[1:]) | ((tick[:-1] == tick[1:]) & (remainder[:-1] > remainder[1:]))
+
+
+def _exchange(keyed: Keyed, first: int) -> Keyed:
+    """Order each pair of neighbours, from the ``first`` on."""
+    stop = first + (len(keyed[0]) - first) // 2 * 2
+    if stop == first:
+        return keyed
+    pairs = jax.tree.map(lambda x: x[first:stop].reshape(-1, 2, *x.shape[1:]), keyed)
+    swap = stored(jax.vmap(_descents)(pairs))
+    return jax.tree.map(
+        lambda x, pair: x.at[first:stop].set(jnp.where(swap, pair[:, ::-1], pair).reshape(-1, *x.shape[1:])),
+        keyed,
+        pairs,
+    )
+
+
+def _sort(keyed: Keyed) -> Keyed:
+    """A stable sort by the first two arrays. Most steps move a place or two, which exchanges do many times faster."""
+    _, keyed = lax.while_loop(
+        lambda state: (state[0] < _EXCHANGE_ROUNDS) & _descents(state[1]).any(),
+        lambda state: (state[0] + 1, _exchange(stored(_exchange(state[1], 0)), 1)),
+        (0, keyed),
+    )
+    return lax.cond(_descents(keyed).any(), lambda x: lax.sort(x, dimension=0, num_keys=2), lambda x: x, keyed)
+
+
 def order_steps(clock: Clock, delay: Float[Array, "event lane replicate"], fresh: Array) -> Order:
     """Sort each lane by time. A delayed step that falls on a record's time, to rounding, comes before it."""
     offset = delay + clock.remainder
@@ -49,7 +80,7 @@ def order_steps(clock: Clock, delay: Float[Array, "event lane replicate"], fresh
     tick = carry.astype(jnp.int32) + clock.tick
     events, lanes, _ = delay.shape
     step = jnp.broadcast_to(jnp.arange(events * lanes, dtype=jnp.int32).reshape(events, lanes, 1), tick.shape)
-    tick, _, source = lax.sort((tick, key - carry * clock.quantum, step), dimension=0, num_keys=2)
+    tick, _, source = _sort((tick, key - carry * clock.quantum, step))
 
     nominal, offset, tolerance = Order(source, offset).arrange((clock.tick, offset, tolerance))
     ticks = (nominal - jnp.roll(nominal, 1, axis=0)).astype(offset.dtype)

@@ -16,7 +16,7 @@ from jaxvpc.arrays import lookup, stored
 from jaxvpc.data.plan import Block, Features, Plan
 from jaxvpc.pk.doses import remains, step_changes
 from jaxvpc.pk.ordering import flatten, order_steps
-from jaxvpc.pk.structure import Inputs, State, Structure, Values
+from jaxvpc.pk.structure import Inputs, State, Structure, System, Values
 
 Build = Callable[[Any, dict[str, Array]], Structure]
 """From one subject's effects and covariates to the structural model."""
@@ -80,21 +80,30 @@ def _walk_block(build: Build, block: Block, features: Features, effects: Any, re
     if block.histories is not None:
         earlier = stored(remains(lookup(systems, block.histories.regime), block.histories, modifiers, features))
 
+    def give(system: System, state: State, boluses: Inputs, history: Any) -> State:
+        state = system.add(state, boluses)
+        if earlier is None:
+            return state
+        added = lookup(earlier, jnp.maximum(history, 0))
+        return tuple(x + jnp.where(history < 0, 0.0, y) for x, y in zip(state, added, strict=True))
+
     def take_step(carry: tuple[State, Any], step: _Step) -> tuple[Any, Any]:
         system = lookup(systems, step.regime)
         state, flows = jax.tree.map(lambda x: jnp.where(step.fresh, 0.0, x), carry)
-        state = system.add(system.advance(state, step.elapsed, _rates(flows)), step.boluses)
-        if earlier is not None:
-            added = lookup(earlier, jnp.maximum(step.history, 0))
-            state = tuple(x + jnp.where(step.history < 0, 0.0, y) for x, y in zip(state, added, strict=True))
+        state = give(system, system.advance(state, step.elapsed, _rates(flows)), step.boluses, step.history)
         flows = {number: _add_exactly(flow, step.rates[number]) for number, flow in flows.items()}
         return (state, flows), (state, _rates(flows))
 
-    lanes = steps.fresh.shape[1]
-    state = tuple(jnp.full((lanes, replicates), amount, float) for amount in systems.empty())
-    flows = {number: (jnp.zeros_like(rate[0]),) * 2 for number, rate in steps.rates.items()}
-    _, visited = lax.scan(take_step, (state, flows), steps)
-    state, rates = lookup(jax.tree.map(flatten, visited), anchor)
+    def empty(rows: int) -> State:
+        return tuple(jnp.full((rows, replicates), amount, float) for amount in systems.empty())
+
+    if features.chained:
+        flows = {number: (jnp.zeros_like(rate[0]),) * 2 for number, rate in steps.rates.items()}
+        _, visited = lax.scan(take_step, (empty(steps.fresh.shape[1]), flows), steps)
+        state, rates = lookup(jax.tree.map(flatten, visited), anchor)
+    else:
+        given = stored(lookup(jax.tree.map(flatten, (steps.boluses, steps.history)), anchor))
+        state, rates = give(systems, empty(len(anchor)), *given), {}
     observed = lookup(systems, samples.regime).observe(state, samples.elapsed, rates)
     inputs = lookup((effects, block.covariates), samples.regime)
     return each(lambda structure, x: structure.prediction(x), *inputs, len(observed), observed)

@@ -44,7 +44,7 @@ def simulate_tile(
     packed = predict_packed(model, plan, stored(target.effects(model, effect_keys, plan.subjects)))
 
     def observe(keys: Key[Array, " batch"], packed: Float[Array, "slot #batch"]) -> Array:
-        prediction = lookup(packed, plan.position[:, None]).T
+        prediction = stored(lookup(packed, plan.position[:, None]).T)
         return jax.vmap(model.error.sample)(keys, jnp.broadcast_to(prediction, (len(keys), len(plan.position))))
 
     return in_batches(observe, error_keys, packed, values=len(plan.position))

@@ -39,8 +39,8 @@ def test_both_precisions_give_the_same_draws():
 
 def test_exp_and_log_are_accurate():
     x = -np.r_[0, np.logspace(-18, np.log10(700), 5000)]
-    assert (np.abs(elementary.exp(jnp.array(x)) / np.exp(x) - 1) < 5e-16 * (1 - x)).all()
-    np.testing.assert_array_equal(elementary.exp(jnp.array([0, -800, -np.inf, np.nan])), [1, 0, 0, np.nan])
+    assert (np.abs(elementary.exp2(jnp.array(x)) / np.exp2(x) - 1) < 1e-15).all()
+    np.testing.assert_array_equal(elementary.exp2(jnp.array([0, -1100, -np.inf, np.nan])), [1, 0, 0, np.nan])
     np.testing.assert_allclose(elementary.log(jnp.exp(x)), np.log(np.asarray(jnp.exp(x))), rtol=2e-15)
 
 

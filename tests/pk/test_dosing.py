@@ -106,3 +106,9 @@ def test_the_output_can_use_parameters():
         return OneCompartment(0, 10, output=lambda c: jnp.log(c + cov["BASE"]))
 
     assert predicted("ID,TIME,AMT,BASE 1,0,100,2 1,1,0,3", individual) == pytest.approx([np.log(13)])
+
+
+def test_a_lag_may_carry_a_dose_past_many_samples():
+    text = "ID,TIME,AMT 1,0,100 " + " ".join(f"1,{t},0" for t in range(1, 61))
+    found = predicted(text, lambda theta, cov: OneCompartment(0, 1, dosing={1: Dosing(lag=49.5)}))
+    assert found.tolist() == [0] * 49 + [100] * 11

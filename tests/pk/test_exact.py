@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import jaxvpc
+from jaxvpc.model.planning import plan_for
 
 from ..helpers import frame
 from . import histories, oracle
@@ -110,3 +111,24 @@ def test_the_gradient_at_no_exchange_is_the_one_sided_derivative(precision):
     )
     at = [oracle.concentrations(table.assign(Q=q), depot=True, peripherals=2) for q in (1e-7, 2e-7)]
     np.testing.assert_allclose(found, (at[1] - at[0]) / 1e-7, rtol=1e-5 if precision == "float64" else 1e-2)
+
+
+def test_one_regimen_to_a_subject_needs_no_walk(precision):
+    rng, rows = np.random.default_rng(0), []
+    for subject in range(40):
+        p, interval = histories.parameters(rng, 1), rng.choice([0.1, 8, 24])
+        dose = {
+            "AMT": 100,
+            "CMT": rng.choice([1, 2]),
+            "II": interval,
+            "ADDL": rng.choice([0, 30]),
+            "SS": rng.integers(3),
+        }
+        times = np.round(interval * np.sort(rng.choice([0, 0.3, 1, 7.9, 8, 30, 33], 3)), 6)
+        events = [{"TIME": 0, "EVID": 0}] * rng.integers(2) + [{"TIME": 0, "EVID": 1, **dose}]
+        rows += [{"ID": subject, **p, **row} for row in events + [{"TIME": t, "EVID": 0} for t in times]]
+    table, shape = with_parameters(pd.DataFrame(rows)), {"depot": True, "peripherals": 1}
+    model, study = histories.model(**shape, modified=False), jaxvpc.read_study(table)
+    assert not plan_for(model, study, 1).features.chained
+    found = jaxvpc.predict(model, study)
+    assert error(found, oracle.concentrations(table, **shape), study.observations["ID"]) < TOLERANCE[precision]
