@@ -28,14 +28,16 @@ equations <- list(
   trough = c(CL = "4*exp(E1)", V = "30*exp(E2)"),
   oral = c(CL = "4*pow(WT/70, 0.75)*exp(E1)", V2 = "30*WT/70*exp(E2)", KA = "1.2*exp(E3)", Q = "6", V3 = "60"),
   ragged = c(CL = "4*pow(WT/70, 0.75)*exp(E1)", V1 = "30*WT/70*exp(E2)", Q = "6*exp(E3)", V2 = "60")
-)[[workload]]
+)
+equations$lagged <- c(equations$oral, ALAG1 = "0.4*exp(E3)")
+equations <- equations[[workload]]
 
 # Each simulator returns $replicates(), all values in replicate order, and $pred().
 with_mrgsolve <- function() {
-  compartments <- c(trough = "CENT", oral = "GUT CENT PERIPH", ragged = "CENT PERIPH")[[workload]]
+  compartments <- c(trough = "CENT", oral = "GUT CENT PERIPH", lagged = "GUT CENT PERIPH", ragged = "CENT PERIPH")[[workload]]
   code <- c(
     "$PARAM WT = 70",
-    sprintf('$PKMODEL cmt = "%s", depot = %s', compartments, workload == "oral"),
+    sprintf('$PKMODEL cmt = "%s", depot = %s', compartments, "KA" %in% names(equations)),
     "$OMEGA @labels E1 E2 E3", "0.09 0.04 0.16",
     "$SIGMA 0.04 0.01",
     "$MAIN", sprintf("double %s = %s;", names(equations), equations),

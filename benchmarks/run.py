@@ -20,7 +20,7 @@ import jaxvpc
 from jaxvpc.simulation.tiles import default_threads
 
 HERE = Path(__file__).parent
-JOBS = {"trough": "trough", "oral": "oral", "ragged": "ragged", "vpc": "oral", "estimate": "oral"}
+JOBS = {"trough": "trough", "oral": "oral", "ragged": "ragged", "lagged": "lagged", "vpc": "oral", "estimate": "oral"}
 IN_JAX = {"jaxvpc": "jaxvpc", "plain vmap": "plain"}
 
 
@@ -54,6 +54,8 @@ def contenders(job, peers):
     simulators = [name for name in ("mrgsolve", "rxode2") if name in peers]
     if job == "estimate":
         return [("jaxvpc", "estimate"), *[("nlmixr2est", "none")] * ("nlmixr2est" in peers)]
+    if job == "lagged":
+        return [("jaxvpc", "none"), *[("mrgsolve", "none")] * ("mrgsolve" in peers)]
     if job != "vpc":
         return [(name, "none") for name in (*IN_JAX, *simulators)]
     summarisers = [name for name in ("tidyvpc", "vpc") if name in peers]
@@ -84,6 +86,7 @@ def with_observations(path, name):
 def main(folder, options):
     out, cores = folder / "result.json", default_threads()
     execute([sys.executable, HERE / "make_designs.py", folder, "--scale", options.scale, "--seed", options.seed])
+    shutil.copy(folder / "oral.csv", folder / "lagged.csv")
     peers = {name: version for name, version in installed_peers(out).items() if name not in options.skip}
     versions = "".join(f", {name} {version}" for name, version in peers.items())
     print(f"{options.count:,} replicates, {cores} cores, {jax.default_backend()}: JAX {jax.__version__}{versions}\n")

@@ -18,9 +18,14 @@ def _central(theta, eta, cov):
     return theta["cl"] * size**0.75 * jnp.exp(eta["e1"]), theta["v"] * size * jnp.exp(eta["e2"])
 
 
-def oral(theta, eta, cov):
+def oral(theta, eta, cov, **dosing):
     ka = theta["ka"] * jnp.exp(eta["e3"])
-    return jaxvpc.TwoCompartment(*_central(theta, eta, cov), theta["q"], theta["vp"], ka=ka)
+    return jaxvpc.TwoCompartment(*_central(theta, eta, cov), theta["q"], theta["vp"], ka=ka, **dosing)
+
+
+def lagged(theta, eta, cov):
+    """The oral design, with a lag that differs between subjects, so that doses are ordered on the device."""
+    return oral(theta, eta, cov, dosing={1: jaxvpc.Dosing(lag=0.4 * jnp.exp(eta["e3"]))})
 
 
 def ragged(theta, eta, cov):
@@ -29,7 +34,7 @@ def ragged(theta, eta, cov):
 
 def model(name):
     return jaxvpc.Model(
-        {"trough": trough, "oral": oral, "ragged": ragged}[name],
+        {"trough": trough, "oral": oral, "ragged": ragged, "lagged": lagged}[name],
         theta=THETA,
         effects=jaxvpc.Normal(variance=VARIANCES),
         error=jaxvpc.Combined(additive=0.1, proportional=0.2),

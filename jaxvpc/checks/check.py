@@ -206,7 +206,8 @@ def _evaluate(replicates: Replicates, statistic: Statistic, units: Units) -> tup
     study = replicates.study
     limits = study.design.known_limits() if study.design.has_limits else None
     residuals = residual_rule(replicates.simulated("Residuals")) if statistic.of == "residual" else None
-    censored = tile_function(lambda y: (y, None) if limits is None else censor(y, limits))
+    # In the observed data's precision, so that values at a limit tie with theirs.
+    censored = tile_function(lambda y: (y.astype(float), None) if limits is None else censor(y.astype(float), limits))
 
     def summarise(y: Any, side: Any) -> tuple[Any, Any]:
         values, side = units.values(y, side)

@@ -67,6 +67,16 @@ def name_keys(rows: pd.DataFrame) -> str:
 def _observation_rows(table: Table) -> Table:
     table = drop_commented(table)
     other = np.any([table.numbers(name, default=0) != 0 for name in ("EVID", "MDV", "AMT")], axis=0)
+    if not {"EVID", "MDV", "AMT"} & set(table.frame):
+        zero = table.numbers("DV", rows=False) == 0
+        if "RES" in table.frame:
+            other = zero & (table.numbers("RES") == 0)
+            table = table.note(other, "Taken for doses and other events, as DV and RES are both 0")
+        else:
+            table.refuse(
+                zero & np.isin(["PRED", "IPRED"], table.frame.columns).any(),
+                lambda _: "DV is 0, which could mark a dose row. Add MDV: 1 on dose rows, and 0 on observations.",
+            )
     if other.all():
         raise StudyError(f"{table.source} has no observation rows.")
     return table.take(np.flatnonzero(~other))

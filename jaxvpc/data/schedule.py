@@ -47,6 +47,11 @@ class Schedule:
     """The model's parameters move some steps in time, so their order is settled on the device."""
 
     @cached_property
+    def longest(self) -> int:
+        """The most events in one segment."""
+        return int(np.bincount(self.events["segment"]).max())
+
+    @cached_property
     def steps(self) -> int:
         return int(self.events["step"].sum())
 

@@ -161,6 +161,13 @@ def _whole_if_possible(column: pd.Series) -> pd.Series:
 
 def _rename(raw: pd.DataFrame, columns: Mapping[str, str], source: str) -> pd.DataFrame:
     names = pd.Index([canonical(name) for name in raw.columns])
+    # NONMEM prints a column twice if it is both asked for and appended.
+    contents = [
+        (name, tuple(raw.iloc[:, i].astype(str))) if twice else i
+        for i, (name, twice) in enumerate(zip(names, names.duplicated(keep=False), strict=True))
+    ]
+    kept = ~pd.Series(contents, dtype=object).duplicated().to_numpy()
+    raw, names = raw.loc[:, kept], names[kept]
     if names.has_duplicates:
         twice = listing(names[names.duplicated()].unique())
         raise StudyError(f"{source} has more than one column named {twice} (case is ignored). Rename one.")

@@ -16,8 +16,9 @@ from jaxvpc.errors import ModelError, listing
 from jaxvpc.model.model import Model
 from jaxvpc.pk.structure import Structure
 
-_CPU_VECTOR = 512
-"""Lanes × replicates in one block on a CPU: the state of that many stays in the cache."""
+_BLOCK_VALUES = 2**15
+"""Events × lanes × replicates in one block on a CPU: tables of that size stay in the cache."""
+_LEAST_VECTOR, _MOST_VECTOR = 256, 2048
 
 
 class _Reads(dict[str, jax.Array]):
@@ -53,7 +54,8 @@ def schedule_for(model: Model, study: Study) -> Schedule:
 def plan_for(model: Model, study: Study, replicates: int) -> Plan:
     """The schedule, packed for walking this many replicates at once."""
     schedule, design = schedule_for(model, study), study.design
-    width = max(_CPU_VECTOR // replicates, 1) if on_cpu() else len(design.subject)
+    vector = min(max(_BLOCK_VALUES // schedule.longest, _LEAST_VECTOR), _MOST_VECTOR)
+    width = max(vector // replicates, 1) if on_cpu() else len(design.subject)
     key = schedule, width, float_dtype()
     if key not in design.prepared:
         with jax.ensure_compile_time_eval():

@@ -43,6 +43,7 @@ class Layout:
         y = xp.take(y, self.order, axis=1, mode="clip")
         if self.correction is not None:
             y *= self.correction.scale[None].astype(y.dtype)
+        if self.correction is not None and self.correction.shift.any():
             y += self.correction.shift[None].astype(y.dtype)
         counts, fractions = np.diff(self.bounds).astype(np.int32)[None], None
         if side is not None:

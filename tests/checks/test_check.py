@@ -223,3 +223,10 @@ def test_a_posterior_draw_gives_a_conditional_p_value():
     result = jaxvpc.check(replicates.with_target(jaxvpc.Conditional(draw)), SD(of="residual"))
     assert result.p_value == 0.01
     assert "posterior draw" in repr(result)
+
+
+def test_values_at_a_limit_tie_in_either_precision(precision):
+    study = jaxvpc.read_study(bolus_design(times=(1, 90)), lloq=0.1)
+    study = study.with_observations(jaxvpc.predict(bolus_model(), study))
+    result = jaxvpc.check(jaxvpc.Replicates(bolus_model(), study, key=KEY, count=50), Quantile(0.1))
+    assert (result.observed, result.lower, result.p_value) == (0.1, 0.1, 1)

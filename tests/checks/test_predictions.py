@@ -157,3 +157,16 @@ def test_plots_share_records_and_limits():
     assert (page.axes[0].get_title(), "page 2 of 2" in page.get_suptitle()) == ("ID B", True)
     with pytest.raises(ValueError, match="from 1 to 2"):
         result.plot_subjects(page=3, per_page=1)
+
+
+def test_dose_rows_without_a_flag_are_not_taken_for_observations():
+    table = frame("ID,TIME,DV,PRED,IPRED,RES 1,0,0,9,9,0 1,2,5,4,5,1")
+    assert compare_predictions(table).pooled["mean_error"].tolist() == [1, 0]
+    with pytest.raises(jaxvpc.StudyError, match="could mark a dose row"):
+        compare_predictions(table.drop(columns="RES"))
+
+
+def test_nonmem_s_own_table_gives_the_model_s_review(reference):
+    found = compare_predictions(reference / "pheno" / "data.csv", reference / "pheno" / "pheno_real.tab")
+    expected = compare_predictions(jaxvpc.datasets.phenobarbital_model(), jaxvpc.datasets.phenobarbital())
+    pd.testing.assert_frame_equal(found.pooled, expected.pooled, atol=1e-4)

@@ -60,6 +60,7 @@ SAVED = {
     "decimal commas": decimal_commas(CLEAN),
     "thousands": CLEAN.replace("1500", '"1,500"'),
     "thousands with decimal commas": decimal_commas(CLEAN).replace("1500", "1.500"),
+    "a column twice": lines(*(f"{row},{row.split(',')[3]}" for row in [HEADER, *ROWS])),
     "exponents": CLEAN.replace("\n1,", "\n1.0000E+00,").replace("1500", "1.5D+03"),
 }
 
