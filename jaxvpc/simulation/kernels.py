@@ -40,7 +40,8 @@ def _cpu_options() -> dict[str, Any]:
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
     if jax.__version_info__ < (0, 11):
         # These versions drop optimisation barriers before they fuse, and so repeat the work behind them.
-        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+        # Their emitter for small loops cannot take a barrier.
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
     return options
 
 
