@@ -29,7 +29,7 @@ equations <- list(
   oral = c(CL = "4*pow(WT/70, 0.75)*exp(E1)", V2 = "30*WT/70*exp(E2)", KA = "1.2*exp(E3)", Q = "6", V3 = "60"),
   ragged = c(CL = "4*pow(WT/70, 0.75)*exp(E1)", V1 = "30*WT/70*exp(E2)", Q = "6*exp(E3)", V2 = "60")
 )
-equations$lagged <- c(equations$oral, ALAG1 = "0.4*exp(E3)")
+equations$lagged <- c(equations$oral, ALAG_GUT = "0.4*exp(E3)")
 equations <- equations[[workload]]
 
 # Each simulator returns $replicates(), all values in replicate order, and $pred().
@@ -40,7 +40,7 @@ with_mrgsolve <- function() {
     sprintf('$PKMODEL cmt = "%s", depot = %s', compartments, "KA" %in% names(equations)),
     "$OMEGA @labels E1 E2 E3", "0.09 0.04 0.16",
     "$SIGMA 0.04 0.01",
-    "$MAIN", sprintf("double %s = %s;", names(equations), equations),
+    "$MAIN", sprintf("%s %s = %s;", ifelse(names(equations) == "ALAG_GUT", "", "double"), names(equations), equations),
     sprintf("$TABLE capture Y = CENT/%s*(1 + EPS(1)) + EPS(2);", names(equations)[2])
   )
   model <- mrgsolve::mcode(workload, paste(code, collapse = "\n"), quiet = TRUE)
