@@ -55,7 +55,7 @@ export PIP_QUIET=1
   # The installed copy must work away from the sources.
   mkdir "$work/elsewhere" && cd "$work/elsewhere"
   "$work/newest/.venv/bin/jaxvpc" demo
-  "$work/newest/.venv/bin/pytest" -q --pyargs jaxvpc_tests.data
+  "$work/newest/.venv/bin/pytest" -q --pyargs jaxvpc_tests.study
 )
 (
   enter oldest "$oldest"

@@ -2,22 +2,23 @@
 
 from jaxvpc import datasets
 from jaxvpc.checks.arviz import from_arviz, to_arviz
-from jaxvpc.checks.check import Check, check
-from jaxvpc.checks.estimates import EffectEstimates, estimate_effects
-from jaxvpc.checks.expected import expected, expected_variances, summarise
+from jaxvpc.checks.drivers.check import Check, check
+from jaxvpc.checks.drivers.expected import expected, expected_variances, summarise
+from jaxvpc.checks.drivers.power import PowerCurve, RejectionRates, power, power_curve
+from jaxvpc.checks.drivers.sensitivity import Sensitivity, sensitivity
+from jaxvpc.checks.drivers.targets import TargetComparison, compare_targets
+from jaxvpc.checks.individuals.estimates import EffectEstimates, estimate_effects
+from jaxvpc.checks.individuals.predictions import PredictionComparison, compare_predictions
 from jaxvpc.checks.npc import NPC, npc
-from jaxvpc.checks.npde import NPDE, npde
-from jaxvpc.checks.power import PowerCurve, RejectionRates, power, power_curve
-from jaxvpc.checks.predictions import PredictionComparison, compare_predictions
-from jaxvpc.checks.sensitivity import Sensitivity, sensitivity
+from jaxvpc.checks.npde.result import NPDE, npde
 from jaxvpc.checks.statistics import SD, CountAbove, CountBelow, CountResiduals, Custom, Mean, Quantile, Variance
-from jaxvpc.checks.targets import TargetComparison, compare_targets
 from jaxvpc.checks.variance import VarianceComponents, variance_components
-from jaxvpc.checks.vpc import VPC, vpc
-from jaxvpc.data.bin_rules import ByColumn, Centres, EqualCount, EqualWidth, KMeans
-from jaxvpc.data.read import read_study
-from jaxvpc.data.study import Study
+from jaxvpc.checks.vpc.result import VPC, vpc
+from jaxvpc.engine.prediction import predict, predict_status
 from jaxvpc.errors import ModelError, SimulationError, StudyError
+from jaxvpc.grouping.bin_rules import ByColumn, Centres, EqualCount, EqualWidth, KMeans
+from jaxvpc.importers.nonmem.outputs import read_nonmem_table
+from jaxvpc.importers.nonmem.read import NonmemRun, read_nonmem
 from jaxvpc.inference.likelihood import effects_log_density, importance_sample, log_likelihood, marginal_log_likelihood
 from jaxvpc.model.effects import Effects
 from jaxvpc.model.model import Model
@@ -25,10 +26,7 @@ from jaxvpc.model.normal import Normal, StudentT
 from jaxvpc.model.occasions import Occasions
 from jaxvpc.model.outcomes import Binary, NegativeBinomial, Ordinal, Poisson
 from jaxvpc.model.parameters import ParameterMap, parameters
-from jaxvpc.model.prediction import predict, predict_status
 from jaxvpc.model.residual import Additive, Combined, Error, LogNormal, Power, Proportional
-from jaxvpc.nonmem.outputs import read_nonmem_table
-from jaxvpc.nonmem.read import NonmemRun, read_nonmem
 from jaxvpc.pk.algebraic import Algebraic
 from jaxvpc.pk.closed_forms import OneCompartment, ThreeCompartment, TwoCompartment
 from jaxvpc.pk.linear import Linear
@@ -41,6 +39,8 @@ from jaxvpc.simulation.replicates import Replicates
 from jaxvpc.simulation.simulate import simulate
 from jaxvpc.simulation.targets import Conditional, Population
 from jaxvpc.simulation.uncertainty import Covariance, Draws
+from jaxvpc.study.reading.read import read_study
+from jaxvpc.study.study import Study
 
 __all__ = [
     "NPC",

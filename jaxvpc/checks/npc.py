@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from jaxvpc.checks.check import ranges
-from jaxvpc.checks.pool import Completion, pool_size, seed_of
+from jaxvpc._numerics.ranks import row_ranks
+from jaxvpc.checks.drivers.check import ranges
+from jaxvpc.checks.npde.pool import Completion, pool_size, seed_of
 from jaxvpc.checks.result import Result, require_level
-from jaxvpc.data.selection import as_names, group, select
+from jaxvpc.grouping.selection import as_names, group, select
 from jaxvpc.simulation.replicates import Replicates, require_replicates
-from jaxvpc.statistics.ranks import row_ranks
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

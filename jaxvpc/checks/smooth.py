@@ -18,22 +18,22 @@ import pandas as pd
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxvpc._numerics.segments import sum_within
 from jaxvpc.checks.statistics import Count, CountPast, Custom, Mean, Quantile, Statistic
-from jaxvpc.checks.units import Units
-from jaxvpc.checks.vpc_plan import VPCPlan
-from jaxvpc.data.censoring import ABOVE, Limits
-from jaxvpc.data.study import censor
+from jaxvpc.checks.vpc.plan import VPCPlan
+from jaxvpc.engine.prediction import predict_columns
 from jaxvpc.inference.implicit import settled
 from jaxvpc.inference.modes import find_modes
 from jaxvpc.inference.posterior import Posterior
 from jaxvpc.model.predicted import Predicted
-from jaxvpc.model.prediction import predict_columns
 from jaxvpc.model.refusal import no_derivative
 from jaxvpc.model.residual import Error
 from jaxvpc.simulation.simulate import Simulator
 from jaxvpc.simulation.targets import Conditional
-from jaxvpc.statistics.segments import sum_within
-from jaxvpc.thresholds import Source, Threshold, find_thresholds
+from jaxvpc.study.censoring import ABOVE, Limits
+from jaxvpc.study.study import censor
+from jaxvpc.summaries.derivatives.thresholds import Source, Threshold, find_thresholds
+from jaxvpc.summaries.units import Units
 
 Tile = Float[Array, "replicate observation"]
 Cells = Float[Array, "replicate cell"]

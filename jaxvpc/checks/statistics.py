@@ -12,15 +12,15 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxvpc.arrays import full_precision
-from jaxvpc.checks.units import OWN_COLUMNS, Of, Units, make_units
-from jaxvpc.data.bin_rules import Bins
-from jaxvpc.data.censoring import ABOVE, BELOW
-from jaxvpc.data.selection import Columns, as_names
+from jaxvpc._numerics.arrays import full_precision
+from jaxvpc._numerics.quantiles import Either, sort_within, sorted_quantiles
+from jaxvpc._numerics.segments import sum_within, take_columns
+from jaxvpc._pinning.pinned import Pinned
 from jaxvpc.errors import require_choice
-from jaxvpc.pinning.pinned import Pinned
-from jaxvpc.statistics.quantiles import Either, sort_within, sorted_quantiles
-from jaxvpc.statistics.segments import sum_within, take_columns
+from jaxvpc.grouping.bin_rules import Bins
+from jaxvpc.grouping.selection import Columns, as_names
+from jaxvpc.study.censoring import ABOVE, BELOW
+from jaxvpc.summaries.units import OWN_COLUMNS, Of, Units, make_units
 
 Values = Float[Either, "replicate unit"]
 Cells = Float[Either, "replicate cell"]

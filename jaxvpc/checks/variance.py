@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from jaxvpc.checks.result import Result
-from jaxvpc.data.bin_rules import Bins
-from jaxvpc.data.selection import as_names, group, select
+from jaxvpc.grouping.bin_rules import Bins
+from jaxvpc.grouping.selection import as_names, group, select
 from jaxvpc.simulation.replicates import Replicates, require_replicates
 from jaxvpc.simulation.targets import Population
 

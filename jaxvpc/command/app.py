@@ -11,7 +11,7 @@ import pandas as pd
 import typer
 
 import jaxvpc
-from jaxvpc.checks import vpc_plan
+from jaxvpc.checks.vpc import plan as vpc_plan
 from jaxvpc.command.inputs import Inputs, configure, load
 from jaxvpc.command.options import (
     Bins,

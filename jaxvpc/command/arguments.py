@@ -7,8 +7,8 @@ from typing import Any
 import typer
 
 from jaxvpc.command.options import Options
-from jaxvpc.data.censoring import Limit
-from jaxvpc.data.table import canonical
+from jaxvpc.study.censoring import Limit
+from jaxvpc.study.table import canonical
 
 SOLVER = ("solver", "rtol", "atol", "max_steps", "max_step")
 _SAME_NAME = (

@@ -14,20 +14,20 @@ import jax
 import typer
 from jaxtyping import Array, PyTree
 
-from jaxvpc.checks.estimates import estimate_effects
+from jaxvpc.checks.individuals.estimates import estimate_effects
 from jaxvpc.command import arguments
 from jaxvpc.command.cache import use_cache
 from jaxvpc.command.options import Options
-from jaxvpc.data.decoding import read_text
-from jaxvpc.data.read import read_study
 from jaxvpc.errors import ModelError, StudyError
+from jaxvpc.importers.nonmem.read import NonmemRun, read_nonmem
 from jaxvpc.model.model import Covariates, Model
-from jaxvpc.nonmem.read import NonmemRun, read_nonmem
 from jaxvpc.pk.ode import ODE
 from jaxvpc.pk.solver import Solver
 from jaxvpc.pk.structure import Structure
 from jaxvpc.simulation.replicates import Replicates
 from jaxvpc.simulation.targets import Conditional
+from jaxvpc.study.reading.decoding import read_text
+from jaxvpc.study.reading.read import read_study
 
 _STREAMS = (".mod", ".ctl", ".con", ".nmctl")
 _FOR_STREAMS = ("uncertainty", "results")

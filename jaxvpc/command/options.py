@@ -10,11 +10,11 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from jaxvpc.data.cells import Decimal
-from jaxvpc.data.clock import DateOrder
-from jaxvpc.data.records import RepeatedIds
-from jaxvpc.data.row_order import Ties
 from jaxvpc.simulation.replicates import MAX_COUNT
+from jaxvpc.study.cells import Decimal
+from jaxvpc.study.reading.clock import DateOrder
+from jaxvpc.study.records import RepeatedIds
+from jaxvpc.study.row_order import Ties
 
 
 def choices(*names: str) -> Any:

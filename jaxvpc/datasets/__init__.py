@@ -5,12 +5,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxvpc.data.read import read_study
-from jaxvpc.data.study import Study
 from jaxvpc.model.model import Model
 from jaxvpc.model.normal import Normal
 from jaxvpc.model.residual import Proportional
 from jaxvpc.pk.closed_forms import OneCompartment
+from jaxvpc.study.reading.read import read_study
+from jaxvpc.study.study import Study
 
 __all__ = ["phenobarbital", "phenobarbital_model", "theophylline"]
 

@@ -6,9 +6,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxvpc._numerics.matrices import cholesky, solve_positive
+from jaxvpc.engine.prediction import slopes_along
 from jaxvpc.inference.posterior import Posterior, Units
-from jaxvpc.model.prediction import slopes_along
-from jaxvpc.statistics.matrices import cholesky, solve_positive
 
 
 def _gradient(posterior: Posterior, u: Units) -> Units:

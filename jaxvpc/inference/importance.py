@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Key, PyTree
 
-from jaxvpc.arrays import epsilon
+from jaxvpc._numerics.arrays import epsilon
+from jaxvpc._numerics.matrices import cholesky, outer, product, solve_lower
 from jaxvpc.inference.mixture import WIDENING, Mixture
 from jaxvpc.inference.posterior import Posterior, Subjects, Units
 from jaxvpc.model import student
-from jaxvpc.statistics.matrices import cholesky, outer, product, solve_lower
 
 _PROPOSAL_DF = 5.0
 """Heavy tails keep the weights bounded."""

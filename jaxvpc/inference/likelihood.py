@@ -10,9 +10,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxvpc.arrays import as_float, is_concrete
-from jaxvpc.data.plan import Plan
-from jaxvpc.data.study import Study
+from jaxvpc._numerics.arrays import as_float, is_concrete
+from jaxvpc._numerics.matrices import cholesky
+from jaxvpc._numerics.random import as_key
+from jaxvpc.engine.plan import Plan
+from jaxvpc.engine.planning import for_study, plan_for
+from jaxvpc.engine.prediction import EtaLike, align_effects, evaluate
 from jaxvpc.errors import ModelError, require_choice, require_count
 from jaxvpc.inference.implicit import curvature, settled
 from jaxvpc.inference.importance import ImportanceSample, weigh_samples
@@ -20,12 +23,9 @@ from jaxvpc.inference.mixture import MOST_MODES, distinct_modes, wide_starts
 from jaxvpc.inference.modes import search_from, usual_starts
 from jaxvpc.inference.posterior import Posterior, posterior_for
 from jaxvpc.model.model import Model
-from jaxvpc.model.planning import for_study, plan_for
 from jaxvpc.model.predicted import Predicted
-from jaxvpc.model.prediction import EtaLike, align_effects, evaluate
-from jaxvpc.model.random import as_key
 from jaxvpc.model.refusal import refuse_singular
-from jaxvpc.statistics.matrices import cholesky
+from jaxvpc.study.study import Study
 
 Method = Literal["foce", "laplace", "importance"]
 

@@ -9,11 +9,11 @@ from jax import lax
 from jax.scipy import special
 from jaxtyping import Array, Bool, Float, Int, Key
 
+from jaxvpc._numerics.matrices import cholesky, dot, solve_lower, solve_upper, times
+from jaxvpc._numerics.random import fold_in, standard_normal
 from jaxvpc.inference.mixture import WIDENING, Mixture
 from jaxvpc.inference.modes import choose
 from jaxvpc.inference.posterior import Posterior, Subjects, Units
-from jaxvpc.model.random import fold_in, standard_normal
-from jaxvpc.statistics.matrices import cholesky, dot, solve_lower, solve_upper, times
 
 STEPS = 300
 """Its first third is left out of the measures of mixing."""

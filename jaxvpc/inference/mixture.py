@@ -13,9 +13,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxvpc._numerics.matrices import cholesky, dot, solve_upper, times
 from jaxvpc.inference.modes import Ends, take_columns, usual_starts
 from jaxvpc.inference.posterior import Subjects, Units
-from jaxvpc.statistics.matrices import cholesky, dot, solve_upper, times
 
 MOST_MODES = 8
 WIDENING = 1.3

@@ -8,10 +8,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from jaxvpc.arrays import epsilon
+from jaxvpc._numerics.arrays import epsilon
+from jaxvpc._numerics.matrices import cholesky, dot, outer, solve_positive, times
 from jaxvpc.inference.posterior import Fit, Local, Posterior, Subjects, Terms, Units, Weights
 from jaxvpc.model.predicted import Predicted
-from jaxvpc.statistics.matrices import cholesky, dot, outer, solve_positive, times
 
 STATUS = ("converged", "not converged", "no finite prediction", "impossible records ignored")
 _ROUGH_STEPS, _MOST_STEPS = 4, 100

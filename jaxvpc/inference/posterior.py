@@ -14,14 +14,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxvpc.arrays import is_concrete
-from jaxvpc.data.plan import Plan
-from jaxvpc.data.study import Study
+from jaxvpc._numerics.arrays import is_concrete
+from jaxvpc._numerics.matrices import outer, times
+from jaxvpc.engine.plan import Plan
+from jaxvpc.engine.planning import plan_for
+from jaxvpc.engine.prediction import predict_columns, slopes_along
 from jaxvpc.model.model import Model
-from jaxvpc.model.planning import plan_for
 from jaxvpc.model.predicted import Predicted
-from jaxvpc.model.prediction import predict_columns, slopes_along
-from jaxvpc.statistics.matrices import outer, times
+from jaxvpc.study.study import Study
 
 Units = Float[Array, "effect subject replicate"]
 Columns = Float[Array, "observation replicate"]

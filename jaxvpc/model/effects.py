@@ -12,10 +12,10 @@ from jax import lax
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float, Key
 
-from jaxvpc.data.study import Design
+from jaxvpc._numerics.matrices import Vectors, times
+from jaxvpc._numerics.random import fold_in
 from jaxvpc.errors import ModelError, listing
-from jaxvpc.model.random import fold_in
-from jaxvpc.statistics.matrices import Vectors, times
+from jaxvpc.study.study import Design
 
 _SCALING_DRAWS = 20_000
 

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import pandas as pd
 from jaxtyping import Array, PyTree
 
-from jaxvpc.arrays import as_float, as_leaves
-from jaxvpc.data.table import canonical
+from jaxvpc._numerics.arrays import as_float, as_leaves
+from jaxvpc._pinning.pinned import Pinned, with_own_arrays, with_pinned_code
 from jaxvpc.errors import ModelError, listing
 from jaxvpc.model.effects import Blocks, Effects
 from jaxvpc.model.residual import Error
-from jaxvpc.pinning.pinned import Pinned, with_own_arrays, with_pinned_code
 from jaxvpc.pk.states import arguments_of
 from jaxvpc.pk.structure import Structure, scalar
+from jaxvpc.study.table import canonical
 
 
 class Covariates:

@@ -10,13 +10,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, ArrayLike, Float, Key
 
-from jaxvpc.arrays import as_leaves, is_concrete
+from jaxvpc._numerics.arrays import as_leaves, is_concrete
+from jaxvpc._numerics.matrices import Vectors, cholesky, dot, solve_lower
+from jaxvpc._numerics.random import as_threefry, standard_normal
 from jaxvpc.errors import ModelError, listing
 from jaxvpc.model import student
 from jaxvpc.model.effects import Effects
-from jaxvpc.model.random import as_threefry, standard_normal
 from jaxvpc.model.scales import check_scale, root
-from jaxvpc.statistics.matrices import Vectors, cholesky, dot, solve_lower
 
 # Estimates are printed to about six digits, which can take a singular matrix this far below zero.
 _ROUNDING = 1e-5

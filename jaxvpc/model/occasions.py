@@ -7,11 +7,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxvpc.data.schedule import occasion_key
-from jaxvpc.data.study import Design
-from jaxvpc.data.table import canonical
 from jaxvpc.errors import ModelError, StudyError
 from jaxvpc.model.effects import Effects, Independent
+from jaxvpc.study.study import Design
+from jaxvpc.study.table import canonical
 
 MAX_OCCASIONS = 50
 
@@ -63,3 +62,8 @@ class Occasions(Independent):
         place, parts = covariates[occasion_key(self.column)], self.parts
         now = [place == index for index in range(len(parts))]
         return {name: jnp.select(now, [eta[names[name]] for _, names in parts]) for name in self.effects.names}
+
+
+def occasion_key(column: str) -> str:
+    """The covariate that holds each record's place among the occasions. No column has a name in lower case."""
+    return f"occasion {column}"

@@ -13,10 +13,10 @@ from jax import lax
 from jax.scipy import special
 from jaxtyping import Array, ArrayLike, Key
 
-from jaxvpc.arrays import is_concrete
-from jaxvpc.elementary import incomplete_beta
+from jaxvpc._numerics.arrays import is_concrete
+from jaxvpc._numerics.elementary import incomplete_beta
+from jaxvpc._numerics.random import as_threefry, standard_normal
 from jaxvpc.errors import ModelError
-from jaxvpc.model.random import as_threefry, standard_normal
 from jaxvpc.model.residual import Error, Information, Records, RecordsLike, log_probability
 from jaxvpc.model.scales import check_number, check_scale
 

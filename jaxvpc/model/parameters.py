@@ -10,10 +10,10 @@ import numpy as np
 from jax.scipy import special
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxvpc._numerics.matrices import cholesky, product
 from jaxvpc.errors import ModelError, listing
 from jaxvpc.model.model import Model
 from jaxvpc.model.normal import Normal
-from jaxvpc.statistics.matrices import cholesky, product
 
 Vector = Float[Array, " parameter"]
 Bounds = tuple[float, float]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from jaxvpc.model.random import fold_in
+from jaxvpc._numerics.random import fold_in
 from jaxvpc.model.residual import Error, Records, Symmetric
 
 

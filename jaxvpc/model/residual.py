@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax.scipy import special
 from jaxtyping import Array, ArrayLike, Float, Key
 
+from jaxvpc._numerics.random import standard_normal
 from jaxvpc.errors import ModelError, require_choice
 from jaxvpc.model import student
-from jaxvpc.model.random import standard_normal
 from jaxvpc.model.scales import check_number, check_scale, root
 
 Records = Float[Array, "..."]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxvpc.arrays import as_leaves, is_concrete
+from jaxvpc._numerics.arrays import as_leaves, is_concrete
 from jaxvpc.errors import ModelError
 
 

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax.scipy import special
 from jaxtyping import Array, Float, Key
 
-from jaxvpc.arrays import epsilon, is_concrete
-from jaxvpc.elementary import incomplete_beta
+from jaxvpc._numerics.arrays import epsilon, is_concrete
+from jaxvpc._numerics.elementary import incomplete_beta
+from jaxvpc._numerics.random import standard_normal
 from jaxvpc.errors import ModelError
-from jaxvpc.model.random import standard_normal
 from jaxvpc.model.scales import check_number
 
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxvpc.arrays import epsilon
-from jaxvpc.pk.eigenvalues import disposition_rates
-from jaxvpc.pk.mammillary import Mammillary
+from jaxvpc._numerics.arrays import epsilon
+from jaxvpc.pk.exact.eigenvalues import disposition_rates
+from jaxvpc.pk.exact.mammillary import Mammillary
 from jaxvpc.pk.states import arguments_of
 from jaxvpc.pk.structure import Dosing, Parameter, Structure, in_range, scalar
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxvpc.arrays import epsilon
-from jaxvpc.pk.matrix_exponential import double, propagate
+from jaxvpc._numerics.arrays import epsilon
+from jaxvpc.pk.exact.matrix_exponential import double, propagate
 from jaxvpc.pk.states import Named
 from jaxvpc.pk.structure import Dosing, Inputs, Parameter, Reading, State, System, Values
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxvpc.errors import ModelError, listing, require_choice
-from jaxvpc.pk.field import Field, LatestDose, argument_count
-from jaxvpc.pk.formula import Formula
-from jaxvpc.pk.nonlinear import Nonlinear
 from jaxvpc.pk.solver import Solver, Status
 from jaxvpc.pk.states import Named, arguments_of
+from jaxvpc.pk.stepping.field import Field, LatestDose, argument_count
+from jaxvpc.pk.stepping.formula import Formula
+from jaxvpc.pk.stepping.nonlinear import Nonlinear
 from jaxvpc.pk.structure import Dosing, Parameter
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxvpc.arrays import epsilon, float_dtype
+from jaxvpc._numerics.arrays import epsilon, float_dtype
 from jaxvpc.errors import ModelError, require_count
 
 _METHODS = ("auto", "explicit", "stiff")

@@ -14,17 +14,17 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxvpc.arrays import float_dtype
+from jaxvpc._numerics.arrays import float_dtype
 from jaxvpc.checks.result import as_html, number
-from jaxvpc.checks.vpc_plan import Correction
-from jaxvpc.data.bin_rules import Bins
-from jaxvpc.data.table import STANDARD
+from jaxvpc.checks.vpc.plan import Correction
 from jaxvpc.files import FilePath, write_text
+from jaxvpc.grouping.bin_rules import Bins
+from jaxvpc.importers.nonmem.read import NonmemRun
 from jaxvpc.model.parameters import parameters
-from jaxvpc.nonmem.read import NonmemRun
 from jaxvpc.report.sections import TOPICS, Topic, run_checks
 from jaxvpc.simulation.replicates import Replicates, require_replicates
 from jaxvpc.simulation.sources import Simulated
+from jaxvpc.study.table import STANDARD
 
 _ROWS = 500
 

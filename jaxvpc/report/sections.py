@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxvpc.checks.estimates import estimate_effects
-from jaxvpc.checks.npde import npde
-from jaxvpc.checks.predictions import compare_predictions
-from jaxvpc.checks.sensitivity import sensitivity
+from jaxvpc.checks.drivers.sensitivity import sensitivity
+from jaxvpc.checks.drivers.targets import compare_targets
+from jaxvpc.checks.individuals.estimates import estimate_effects
+from jaxvpc.checks.individuals.predictions import compare_predictions
+from jaxvpc.checks.npde.result import npde
 from jaxvpc.checks.statistics import SD
-from jaxvpc.checks.targets import compare_targets
-from jaxvpc.checks.vpc import vpc
-from jaxvpc.nonmem.read import NonmemRun
-from jaxvpc.simulation.devices import chosen_device, cores
+from jaxvpc.checks.vpc.result import vpc
+from jaxvpc.importers.nonmem.read import NonmemRun
 from jaxvpc.simulation.replicates import Replicates
-from jaxvpc.simulation.tiles import with_own_settings
+from jaxvpc.simulation.runtime.devices import chosen_device, cores
+from jaxvpc.simulation.runtime.tiles import with_own_settings
 
 _FOR_SENSITIVITIES = 256
 """A mean derivative needs fewer replicates than a band's edge does."""

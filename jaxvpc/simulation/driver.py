@@ -11,14 +11,14 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Float, PyTree
 
-from jaxvpc.arrays import float_dtype
+from jaxvpc._numerics.arrays import float_dtype
 from jaxvpc.errors import require_count
 from jaxvpc.files import FilePath
-from jaxvpc.simulation.checkpoint import resume
-from jaxvpc.simulation.devices import across_processes, require_mesh, workers
-from jaxvpc.simulation.kernels import fingerprint
+from jaxvpc.simulation.runtime.checkpoint import resume
+from jaxvpc.simulation.runtime.devices import across_processes, require_mesh, workers
+from jaxvpc.simulation.runtime.kernels import fingerprint
+from jaxvpc.simulation.runtime.tiles import Stack, run_tiles
 from jaxvpc.simulation.sources import NotFinite, Simulated, Source
-from jaxvpc.simulation.tiles import Stack, run_tiles
 
 
 class Driver:

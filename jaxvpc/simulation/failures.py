@@ -5,14 +5,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvpc.arrays import as_float
-from jaxvpc.data.study import Study
+from jaxvpc._numerics.arrays import as_float
+from jaxvpc.engine.planning import for_study, schedule_for
+from jaxvpc.engine.prediction import predict_status
 from jaxvpc.errors import SimulationError, listing
 from jaxvpc.model.model import Model
-from jaxvpc.model.planning import for_study, schedule_for
-from jaxvpc.model.prediction import predict_status
 from jaxvpc.pk.solver import Status
 from jaxvpc.pk.structure import in_range
+from jaxvpc.study.study import Study
 
 _REMEDIES = {
     Status.TOO_MANY_STEPS: (

@@ -11,23 +11,23 @@ import pandas as pd
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxvpc.arrays import full_precision, is_concrete
-from jaxvpc.data.read import Source as TableSource
-from jaxvpc.data.read import read_table
-from jaxvpc.data.selection import Columns
-from jaxvpc.data.simulations import join_simulations
-from jaxvpc.data.study import Study
+from jaxvpc._numerics.arrays import full_precision, is_concrete
+from jaxvpc._numerics.random import as_key
+from jaxvpc._pinning.pinned import Pinned, with_own_arrays
+from jaxvpc.engine.planning import for_study, schedule_for
 from jaxvpc.errors import require_count
 from jaxvpc.files import FilePath
+from jaxvpc.grouping.selection import Columns
 from jaxvpc.model.model import Model
-from jaxvpc.model.planning import for_study, schedule_for
-from jaxvpc.model.random import as_key
-from jaxvpc.pinning.pinned import Pinned, with_own_arrays
 from jaxvpc.simulation.driver import Driver
-from jaxvpc.simulation.kernels import tile_function
+from jaxvpc.simulation.runtime.kernels import tile_function
 from jaxvpc.simulation.sources import Simulated, Source, Stored, padded
 from jaxvpc.simulation.targets import Target, resolve
 from jaxvpc.simulation.uncertainty import Uncertainty
+from jaxvpc.study.reading.read import Source as TableSource
+from jaxvpc.study.reading.read import read_table
+from jaxvpc.study.reading.simulations import join_simulations
+from jaxvpc.study.study import Study
 
 MAX_COUNT = 1_000_000_000
 _FOR_DEVIATIONS = range(2**31, 2**31 + 1000)
@@ -145,7 +145,7 @@ class Replicates:
     @classmethod
     def from_parquet(cls, study: Study, folder: FilePath, *, count: int | None = None) -> "Replicates":
         """What ``to_parquet`` wrote, read a tile at a time. With ``count``, it must hold that many."""
-        from jaxvpc.simulation.parquet import Streamed
+        from jaxvpc.simulation.storage.parquet import Streamed
 
         require_plain_study(study)
         count = None if count is None else require_count("count", count, MAX_COUNT)
@@ -180,7 +180,7 @@ class Replicates:
 
     def to_parquet(self, folder: FilePath) -> None:
         """Stream every value to a folder of Parquet files. What it holds already is made again only if damaged."""
-        from jaxvpc.simulation import parquet
+        from jaxvpc.simulation.storage import parquet
 
         (source, run), driver = self.simulated("Parquet files").identified(), self._driver
         written = parquet.open_for_writing(Path(folder).expanduser(), source, run)

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from jaxvpc.arrays import as_float
+from jaxvpc._numerics.arrays import as_float
+from jaxvpc._numerics.matrices import cholesky, solve_lower
+from jaxvpc._numerics.random import fold_in, standard_normal
 from jaxvpc.errors import ModelError, listing
 from jaxvpc.model.parameters import as_matrix
-from jaxvpc.model.random import fold_in, standard_normal
-from jaxvpc.statistics.matrices import cholesky, solve_lower
 
 Numbers = TypeVar("Numbers", np.ndarray, Array)
 _WIDEST, _WIDEST_CORRELATION = 20.0, 4.0

@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Key, UInt32
 
-from jaxvpc.arrays import as_float, full_precision, in_batches, stored
-from jaxvpc.data.plan import Plan
-from jaxvpc.data.study import Study
+from jaxvpc._numerics.arrays import as_float, full_precision, in_batches, stored
+from jaxvpc._numerics.random import as_key, fold_in, jax_fold_in
+from jaxvpc.engine.plan import Plan
+from jaxvpc.engine.planning import for_study, plan_for
+from jaxvpc.engine.prediction import Packed, predict_packed, unpack
 from jaxvpc.model.model import Model
 from jaxvpc.model.parameters import Named
-from jaxvpc.model.planning import for_study, plan_for
 from jaxvpc.model.predicted import Predicted
-from jaxvpc.model.prediction import Packed, predict_packed, unpack
-from jaxvpc.model.random import as_key, fold_in, jax_fold_in
 from jaxvpc.model.refusal import refuse_singular
 from jaxvpc.simulation.targets import Conditional, Target, resolve
 from jaxvpc.simulation.uncertainty import Drawn
+from jaxvpc.study.study import Study
 
 Keys = Key[Array, " replicate"]
 Indices = UInt32[Array, " replicate"]

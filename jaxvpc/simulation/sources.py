@@ -11,19 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Key
 
-from jaxvpc.arrays import on_cpu
-from jaxvpc.data.study import Study
+from jaxvpc._numerics.arrays import on_cpu
+from jaxvpc.engine.planning import endpoint_column, plan_for, schedule_for
+from jaxvpc.engine.prediction import predict
 from jaxvpc.errors import SimulationError, StudyError, listing
 from jaxvpc.model.model import Model
-from jaxvpc.model.planning import STEPPED_VECTOR, endpoint_column, plan_for, schedule_for
-from jaxvpc.model.prediction import predict
-from jaxvpc.simulation.devices import default_tile
 from jaxvpc.simulation.failures import explain, require_finite
-from jaxvpc.simulation.kernels import compiled, digest, fingerprint
+from jaxvpc.simulation.runtime.devices import default_tile
+from jaxvpc.simulation.runtime.kernels import compiled, digest, fingerprint
+from jaxvpc.simulation.runtime.tiles import meanwhile
 from jaxvpc.simulation.simulate import Simulator, numbered
 from jaxvpc.simulation.targets import Conditional, Target
-from jaxvpc.simulation.tiles import meanwhile
+from jaxvpc.simulation.tile_size import tile_for
 from jaxvpc.simulation.uncertainty import Uncertainty
+from jaxvpc.study.study import Study
 
 _EXAMINED = 1000
 """After a failure, this many replicates are run to see how common it is."""
@@ -99,13 +100,6 @@ def _moments_from(start: Array, simulator: Simulator, key: Array, size: int) -> 
 @jax.jit
 def _finite_rows(y: Array) -> Array:
     return jnp.isfinite(y).all(axis=1)
-
-
-def tile_for(model: Model, study: Study) -> int:
-    schedule = schedule_for(model, study)
-    needs = schedule.needs
-    size = default_tile(max(len(study.dv), schedule.steps // 4, len(study.subjects) * needs.width // 16))
-    return min(size, STEPPED_VECTOR) if on_cpu() and needs.compartments and not needs.closed else size
 
 
 class Simulated(Source):

@@ -7,10 +7,10 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float, Key
 
-from jaxvpc.arrays import in_batches
-from jaxvpc.data.study import Study
+from jaxvpc._numerics.arrays import in_batches
+from jaxvpc.engine.prediction import EtaLike, align_effects
 from jaxvpc.model.model import Model
-from jaxvpc.model.prediction import EtaLike, align_effects
+from jaxvpc.study.study import Study
 
 
 class Target(eqx.Module):

@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float, Key, UInt32
 
-from jaxvpc.data.study import Study
 from jaxvpc.errors import ModelError, listing
 from jaxvpc.model.model import Model
 from jaxvpc.model.parameters import Bounds, Named, as_matrix
-from jaxvpc.model.signs import Crossing, crossings
 from jaxvpc.simulation.scatter import Scatter, fit_scatter
+from jaxvpc.simulation.signs import Crossing, crossings
+from jaxvpc.study.study import Study
 
 _REACH = 6.0
 """Standard errors that one normal draw in 10⁹ goes beyond."""

@@ -6,8 +6,9 @@ import pytest
 from scipy import stats
 
 import jaxvpc
-from jaxvpc import SD, CountAbove, CountBelow, CountResiduals, Custom, Mean, Quantile, Variance, arrays
-from jaxvpc.statistics.ranks import extremeness, global_p_value
+from jaxvpc import SD, CountAbove, CountBelow, CountResiduals, Custom, Mean, Quantile, Variance
+from jaxvpc._numerics import arrays
+from jaxvpc._numerics.ranks import extremeness, global_p_value
 
 from ..helpers import KEY, bolus_design, bolus_model, study_of
 

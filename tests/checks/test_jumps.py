@@ -8,10 +8,10 @@ from scipy import stats
 
 import jaxvpc
 from jaxvpc import ODE, Algebraic, Dosing, Linear, OneCompartment
-from jaxvpc.checks.expected import smooth_form
-from jaxvpc.checks.steps import Roughness, roughness
-from jaxvpc.model.planning import plan_for
+from jaxvpc.checks.drivers.expected import smooth_form
+from jaxvpc.engine.planning import plan_for
 from jaxvpc.simulation.simulate import Simulator
+from jaxvpc.summaries.derivatives.steps import Roughness, roughness
 
 from ..helpers import KEY, bolus_design
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxvpc
-from jaxvpc.checks.biases import strengths
+from jaxvpc.checks.individuals.biases import strengths
 
 from ..helpers import KEY, bolus_design, bolus_model, compilations
 

@@ -7,7 +7,7 @@ from scipy import stats
 
 import jaxvpc
 from jaxvpc import Replicates
-from jaxvpc.checks import pool
+from jaxvpc.checks.npde import pool
 
 from ..helpers import KEY, bolus_design, bolus_model
 

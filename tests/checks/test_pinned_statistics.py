@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxvpc
-from jaxvpc.checks.check import as_statistic
+from jaxvpc.checks.drivers.check import as_statistic
 
 from ..helpers import KEY, bolus_design, bolus_model, compilations
 

@@ -17,7 +17,7 @@ from jaxvpc.command.app import app
 from jaxvpc.files import write_text
 
 from ..helpers import KEY, bolus_design, bolus_model
-from ..nonmem import streams
+from ..importers.nonmem import streams
 
 MODEL = f"from {bolus_model.__module__} import bolus_model\nmodel = bolus_model()\n"
 LABELS = ("=1+1", "<script>é$x^$")

@@ -8,7 +8,7 @@ import pytest
 
 from jaxvpc.command.arguments import as_options
 
-from ..nonmem import streams
+from ..importers.nonmem import streams
 from .test_commands import Page, folder, run  # noqa: F401
 
 LABEL = "initial values, not estimates"

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from jax.numpy import exp
 
 import jaxvpc
-from jaxvpc.pinning.pinned import Pinned
+from jaxvpc._pinning.pinned import Pinned
 
 from ..helpers import KEY, bolus_design, compilations
 

@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 import jaxvpc
-from jaxvpc import elementary
-from jaxvpc.model.random import fold_in, standard_normal
+from jaxvpc._numerics import elementary
+from jaxvpc._numerics.random import fold_in, standard_normal
 
 from ..helpers import KEY, bolus_model
 

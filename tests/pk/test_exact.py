@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import jaxvpc
-from jaxvpc.model.planning import plan_for
+from jaxvpc.engine.planning import plan_for
 
 from ..helpers import frame
 from . import histories, oracle

@@ -11,9 +11,9 @@ from scipy import integrate, optimize, stats
 
 import jaxvpc
 from jaxvpc import ODE, Dosing, Solver, Status
-from jaxvpc.pk import steppers
-from jaxvpc.pk.field import Field, Parameters, argument_count
-from jaxvpc.pk.formula import Formula
+from jaxvpc.pk.stepping import steppers
+from jaxvpc.pk.stepping.field import Field, Parameters, argument_count
+from jaxvpc.pk.stepping.formula import Formula
 
 from ..helpers import KEY, bolus_design, bolus_model, fixed, study_of
 from . import histories, oracle

@@ -6,8 +6,8 @@ import pytest
 from scipy import stats
 
 import jaxvpc
-from jaxvpc.arrays import as_float
-from jaxvpc.model.signs import Crossing, crossings
+from jaxvpc._numerics.arrays import as_float
+from jaxvpc.simulation.signs import Crossing, crossings
 
 from ..helpers import KEY, bolus_design, bolus_model, fixed
 

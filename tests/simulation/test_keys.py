@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import jaxvpc
-from jaxvpc.simulation.tiles import run_tiles
+from jaxvpc.simulation.runtime.tiles import run_tiles
 
 from ..helpers import KEY, bolus_design, bolus_model
 

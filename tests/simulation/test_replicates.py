@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import jaxvpc
-from jaxvpc.simulation.tiles import run_tiles
+from jaxvpc.simulation.runtime.tiles import run_tiles
 
 from ..helpers import KEY, bolus_design, bolus_model, compilations, study_of
 

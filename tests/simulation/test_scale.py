@@ -15,9 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxvpc
-from jaxvpc import arrays
-from jaxvpc.simulation import devices
-from jaxvpc.simulation.checkpoint import cover
+from jaxvpc._numerics import arrays
+from jaxvpc.simulation.runtime import devices
+from jaxvpc.simulation.runtime.checkpoint import cover
 from jaxvpc.simulation.sources import Simulated
 
 from ..helpers import KEY, bolus, bolus_design, bolus_model, compilations
@@ -123,7 +123,7 @@ def test_a_checkpoint_never_serves_another_run(tmp_path):
 
 
 def test_parquet_resumes_and_streams_back(tmp_path, drawn, monkeypatch):
-    files = pytest.importorskip("jaxvpc.simulation.parquet_files", exc_type=ImportError)
+    files = pytest.importorskip("jaxvpc.simulation.storage.parquet_files", exc_type=ImportError)
     monkeypatch.setattr(files, "_GROUP_VALUES", 700)
     source, whole = replicates(), replicates().to_array()
     source[40:].to_parquet(tmp_path)

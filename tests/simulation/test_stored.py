@@ -19,10 +19,10 @@ from hypothesis import strategies as st
 
 import jaxvpc
 from jaxvpc import files
-from jaxvpc.model.planning import schedule_for
-from jaxvpc.simulation.checkpoint import resume
-from jaxvpc.simulation.design_digest import digests_for
-from jaxvpc.simulation.kernels import fingerprint
+from jaxvpc.engine.planning import schedule_for
+from jaxvpc.simulation.runtime.checkpoint import resume
+from jaxvpc.simulation.runtime.kernels import fingerprint
+from jaxvpc.simulation.storage.design_digest import digests_for
 
 from ..helpers import KEY, bolus_design, compilations, frame
 

@@ -1,0 +1,1 @@
+"""Array helpers, ranks, quantiles and random bits. Nothing here knows of pharmacokinetics."""

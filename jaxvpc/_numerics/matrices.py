@@ -1,0 +1,57 @@
+"""Many small symmetric matrices at once. The batch lies on the last axes, where it vectorises."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxvpc._numerics.arrays import epsilon
+
+Matrices = Float[Array, "effect effect *batch"]
+Vectors = Float[Array, "effect *batch"]
+
+
+def outer(a: Vectors, b: Vectors) -> Matrices:
+    return a[:, None] * b[None]
+
+
+def times(matrix: Float[Array, "row effect *#batch"], vector: Vectors) -> Float[Array, "row *batch"]:
+    """Written out, since an accelerator would round a matrix product coarsely."""
+    return sum((matrix[:, j] * vector[j][None] for j in range(1, len(vector))), matrix[:, 0] * vector[0][None])
+
+
+def product(a: Matrices, b: Matrices) -> Matrices:
+    return sum((outer(a[:, j], b[j]) for j in range(1, len(b))), outer(a[:, 0], b[0]))
+
+
+def dot(a: Vectors, b: Vectors) -> Float[Array, "*batch"]:
+    return times(a[None], b)[0]
+
+
+def cholesky(matrix: Matrices, *, semidefinite: bool = False) -> Matrices:
+    """A lower triangular L with L·Lᵀ = matrix, or NaN. If ``semidefinite``, a zero pivot gives a zero column."""
+    size, rest, columns = len(matrix), matrix, []
+    row = jnp.arange(size).reshape(-1, *[1] * (matrix.ndim - 2))
+    for i in range(size):
+        singular = (rest[i, i] <= 4 * size * epsilon() * matrix[i, i]) & semidefinite
+        column = rest[:, i] / jnp.sqrt(jnp.where(singular, 1.0, rest[i, i]))[None]
+        columns.append(jnp.where(singular[None] | (row < i), 0.0, column))
+        rest -= outer(columns[-1], columns[-1])
+    return jnp.stack(columns, axis=1)
+
+
+def solve_lower(factor: Float[Array, "effect effect *#batch"], b: Vectors) -> Vectors:
+    """L⁻¹·b."""
+    solved = []
+    for i in range(len(b)):
+        solved.append(b[i] / factor[i, i])
+        b -= factor[:, i] * solved[-1][None]
+    return jnp.stack(solved)
+
+
+def solve_upper(factor: Float[Array, "effect effect *#batch"], b: Vectors) -> Vectors:
+    """L⁻ᵀ·b."""
+    return solve_lower(factor.swapaxes(0, 1)[::-1, ::-1], b[::-1])[::-1]
+
+
+def solve_positive(matrix: Matrices, b: Vectors) -> Vectors:
+    factor = cholesky(matrix)
+    return solve_upper(factor, solve_lower(factor, b))

@@ -1,0 +1,1 @@
+"""What can be done with any check: run it, rank it, differentiate it, and measure its power."""

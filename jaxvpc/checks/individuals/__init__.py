@@ -1,0 +1,1 @@
+"""Individual estimates, and the record-by-record review of PRED and IPRED."""

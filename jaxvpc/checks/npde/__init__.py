@@ -1,0 +1,1 @@
+"""Normalised prediction distribution errors."""

@@ -1,1 +1,0 @@
-"""Reading, validation, event expansion, binning and packing, on the host."""

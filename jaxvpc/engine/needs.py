@@ -1,0 +1,146 @@
+"""What a model asks of a design, and whether the design has it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jaxvpc.errors import StudyError, listing
+from jaxvpc.study.censoring import ABOVE, BELOW
+from jaxvpc.study.endpoints import label_index
+from jaxvpc.study.records import MODELLED_DURATION, MODELLED_RATE, Records
+from jaxvpc.study.study import Design
+from jaxvpc.study.table import Table
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a model asks of a design."""
+
+    covariates: tuple[str, ...]
+    compartments: int
+    compartment_names: tuple[tuple[str, int], ...]
+    """The names that CMT may use, each with its number."""
+    needs_doses: bool
+    """Without a dose, every compartment stays empty. This is worked out only for a study that has none."""
+    modifiers: frozenset[tuple[str, int]]
+    """The ``Dosing`` fields that are set, each with its compartment."""
+    overlap: tuple[tuple[int, int], ...]
+    closed: bool
+    additive: bool
+    tolerance: float
+    """These three are the structure's."""
+    width: int
+    """How many numbers describe one regime's dynamics."""
+    occasions: tuple[tuple[str, tuple[Any, ...]], ...]
+    """Each column of occasions, with its labels."""
+    sample_covariates: tuple[str, ...]
+    endpoints: tuple[Any, ...]
+    """The labels of the model's endpoints; none if it has one for all observations."""
+    endpoint_column: str | None
+    replaced: tuple[tuple[str, bool], ...]
+    """The columns that the study replaces by other values, and whether those may change from row to row."""
+    levels: tuple[tuple[int, ...] | None, ...]
+    """For each error: the values that it takes, none for counts, or None if it is continuous."""
+
+    def modifies(self, name: str, compartment: Int[np.ndarray, " dose"]) -> Bool[np.ndarray, " dose"]:
+        return np.isin(compartment, [number for field, number in self.modifiers if field == name])
+
+
+def endpoint_index(design: Design, needs: Needs) -> Int[np.ndarray, " observation"] | None:
+    """Each observation's place among the model's endpoints; None if it has one for all."""
+    samples = design.observations
+    if needs.endpoint_column not in (None, design.endpoint) and design.inferred.any():
+        _require_own_limits(design, str(needs.endpoint_column))
+    column = needs.endpoint_column or ("CMT" if "CMT" in samples.frame and "DVID" not in samples.frame else "DVID")
+    if needs.endpoints:
+        return label_index(samples, column, needs.endpoints, "endpoints")
+    if design.endpoint is not None and needs.endpoint_column is None:
+        labels = samples.frame[column]
+        named = labels.notna() & (labels != 0)
+        distinct = labels[named].unique()
+        samples.refuse(
+            (named & ~labels.isin(distinct[:1])).to_numpy(bool),
+            lambda _: (
+                f"the observations have {column} {listing(distinct)}, and the model predicts one endpoint. Let its "
+                f"output return a dict by {column}, set MDV to 1 on the other endpoints' rows, or pass "
+                f'Model(endpoint="{column}") if one output serves all.'
+            ),
+        )
+    return None
+
+
+def _require_own_limits(design: Design, column: str) -> None:
+    """The study was read without knowing that this column tells endpoints apart, so it may have shared out a limit."""
+    labels = design.observations.column(column, "for the endpoints")
+    for side, limit in zip((BELOW, ABOVE), design.limits, strict=True):
+        stated = design.inferred == side
+        design.observations.refuse(
+            np.isin(limit, limit[stated]) & ~labels.isin(labels[stated]).to_numpy(),
+            lambda i: (
+                f"{column} {labels.iloc[i]} has been given the limit of quantification of another endpoint. "
+                f'Read the study with columns={{"DVID": "{column}"}}, which keeps their limits apart.'
+            ),
+        )
+
+
+def suited_records(design: Design, needs: Needs) -> Records:
+    """The records, with the model's number for each compartment that they name. Raises if it cannot take the doses."""
+    if not needs.compartments:
+        return design.records
+    if needs.needs_doses:
+        raise StudyError(
+            f"{design.table.source} has no dose, and nothing else fills the model's compartments. If a column holds "
+            f'the doses, pass columns={{"AMT": "its name"}}; the columns are {listing(design.columns, 40)}. '
+            "For placebo, give a row EVID 1 and AMT 0."
+        )
+    design.require_order()
+    records = _with_numbered_compartments(design.table, design.records, needs)
+    _check_doses(design.table, records, needs)
+    return records
+
+
+def _with_numbered_compartments(table: Table, records: Records, needs: Needs) -> Records:
+    named = records.dose & (records.compartment == 0)
+    if not named.any():
+        return records
+    exact = dict(needs.compartment_names)
+    lower = [name.lower() for name in exact]
+    any_case = {name.lower(): number for name, number in exact.items() if lower.count(name.lower()) == 1}
+    names = table.text("CMT")
+    numbers = names.map(exact).fillna(names.str.lower().map(any_case)).to_numpy(float)
+    table.refuse(
+        named & np.isnan(numbers),
+        lambda i: (
+            f"the dose goes into {names[i]!r}, and the model's names for its compartments are {listing(exact, 40)}. "
+            f'Use one of those or a number, or pass columns={{"ADM": "CMT"}} with routes={{{names[i]!r}: 1}}.'
+        ),
+    )
+    return replace(records, compartment=np.where(named, numbers, records.compartment).astype(int))
+
+
+def _check_doses(table: Table, records: Records, needs: Needs) -> None:
+    compartment = records.compartment
+    table.refuse(
+        (records.steady == 2) & (not needs.additive),
+        lambda _: (
+            "SS 2 adds one steady state to another, which holds for linear models alone. "
+            "Write out the doses with ADDL until they reach steady state."
+        ),
+    )
+    table.refuse(
+        compartment > needs.compartments,
+        lambda i: (
+            f"the dose goes into compartment {compartment[i]}, and the model has {needs.compartments}. "
+            + "With ka= compartment 1 is the depot and 2 is central; without it 1 is central." * needs.closed
+        ),
+    )
+    for code, name in ((MODELLED_RATE, "rate"), (MODELLED_DURATION, "duration")):
+        table.refuse(
+            (records.rate == code) & ~needs.modifies(name, compartment),
+            lambda i, code=code, name=name: (  # type: ignore[misc]
+                f"RATE is {code}, which leaves the {name} to the model, and the model gives none. "
+                f"Add dosing={{{compartment[i]}: Dosing({name}=...)}}."
+            ),
+        )

@@ -1,0 +1,157 @@
+"""Find out what a model asks of a study, and pack the study to suit."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from jaxvpc._numerics.arrays import as_float, float_dtype, on_cpu, shape_of
+from jaxvpc.engine.compartments import compartment_names, stays_empty
+from jaxvpc.engine.needs import Needs
+from jaxvpc.engine.packing import pack
+from jaxvpc.engine.plan import Plan
+from jaxvpc.engine.schedule import Schedule, make_schedule
+from jaxvpc.errors import ModelError, listing
+from jaxvpc.model.model import Model, by_endpoint, chosen_output, endpoints_of
+from jaxvpc.pk.structure import Structure
+from jaxvpc.study.study import Study
+from jaxvpc.study.table import canonical
+
+_BLOCK_VALUES = 2**15
+"""Events × lanes × replicates in one block on a CPU: tables of that size stay in the cache."""
+_LEAST_VECTOR, _MOST_VECTOR = 256, 2048
+STEPPED_VECTOR = 64
+"""Lanes that take their steps together all wait for the slowest, so fewer are better."""
+
+
+def _unknown() -> jax.Array:
+    """A traced value, so that a Python branch on it fails at once, with advice."""
+    return jax.lax.optimization_barrier(jnp.ones(()))
+
+
+class _Reads(dict[str, jax.Array]):
+    """Stands in for a record, and keeps the names that are asked for."""
+
+    def __init__(self, columns: tuple[str, ...]) -> None:
+        self.columns = columns
+
+    def __missing__(self, name: str) -> jax.Array:
+        return self.setdefault(name, _unknown())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.columns and self[name] is not None  # type: ignore[index]
+
+
+def for_study(model: Model, study: Study) -> Model:
+    """The model with an effect for each of the study's occasions."""
+    if not isinstance(model, Model) or not isinstance(study, Study):
+        raise TypeError(
+            "The first two arguments are a Model and a Study from read_study, "
+            f"not {type(model).__name__} and {type(study).__name__}."
+        )
+    if not model.effects.occasions:
+        return model
+    return eqx.tree_at(lambda model: model.effects, model, model.effects.for_design(study.design))
+
+
+def endpoint_column(model: Model, study: Any) -> str | None:
+    """The column that tells the endpoints apart, if the study has several."""
+    if model.endpoint is None:
+        return study.design.endpoint
+    return (
+        model.endpoint if study.design.observations.column(model.endpoint, "for the endpoints").nunique() > 1 else None
+    )
+
+
+def schedule_for(model: Model, study: Study) -> Schedule:
+    """The steps that take this model through this study. Raises if the two do not suit each other."""
+    model = for_study(model, study)
+    design = study.design
+    leaves, structure = jax.tree.flatten(model)
+    shapes = tuple(shape_of(leaf) if eqx.is_array(leaf) else leaf for leaf in leaves)
+    needs = _needs(structure, shapes, design.columns, design.superposes, design.dosed, float_dtype())
+    if study.values:
+        replaced = tuple((name, x.shape == design.records.time.shape) for name, x in sorted(study.values.items()))
+        needs = dataclasses.replace(needs, replaced=replaced)
+    if needs not in design.prepared:
+        design.prepared[needs] = make_schedule(design, needs)
+    return design.prepared[needs]
+
+
+def plan_for(model: Model, study: Study, replicates: int) -> Plan:
+    """The schedule, packed for walking this many replicates at once."""
+    schedule, design = schedule_for(model, study), study.design
+    vector = min(max(_BLOCK_VALUES // schedule.longest, _LEAST_VECTOR), _MOST_VECTOR)
+    vector = vector if schedule.needs.closed or not schedule.needs.compartments else STEPPED_VECTOR
+    width = max(vector // replicates, 1) if on_cpu() else len(design.subject)
+    key = schedule, width, float_dtype()
+    if key not in design.prepared:
+        with jax.ensure_compile_time_eval():
+            design.prepared[key] = jax.device_put(pack(schedule, width))
+    return design.prepared[key].with_values(study.values_by_row())
+
+
+@functools.lru_cache(maxsize=128)
+def _needs(
+    tree: Any, shapes: tuple[Any, ...], columns: tuple[str, ...], superposed: bool, dosed: bool, _precision: Any
+) -> Needs:
+    found = []
+
+    def probe(model: Model) -> None:
+        reads = _Reads(columns)
+        eta = {name: _unknown() for name in model.effects.names}
+        model = as_float(model)
+        structure = model.structure(eta, reads)
+        if not isinstance(structure, Structure):
+            raise ModelError(
+                f"individual returned {type(structure).__name__}. Return a structural model, "
+                "such as OneCompartment(cl=..., v=...)."
+            )
+        system = structure.system()
+        observed = system.observe(jax.tree.map(jnp.asarray, system.initial()), None, {}).observed
+        prediction = structure.prediction(observed, _unknown())
+        at_samples = _Reads(columns)
+        error = model.own_error(eta, at_samples, structure.state(observed))
+        endpoints = endpoints_of(prediction, error)
+        chosen_output(prediction, endpoints, jnp.zeros((), int))
+        dosing = structure.dosing.items()
+        found.append(
+            Needs(
+                covariates=tuple(sorted(name for name in reads if name == canonical(name))),
+                compartments=structure.compartments,
+                compartment_names=compartment_names(structure),
+                needs_doses=not dosed and stays_empty(lambda: model.structure(eta, _Reads(columns))),
+                modifiers=frozenset((name, number) for number, d in dosing for name in d.modifiers()),
+                overlap=tuple((number, d.overlap) for number, d in dosing if d.overlap is not None),
+                closed=structure.closed,
+                additive=not superposed or structure.additive,
+                tolerance=structure.tolerance,
+                width=sum(jnp.size(leaf) for leaf in jax.tree.leaves(system)),
+                occasions=tuple((level.column, level.labels) for level in model.effects.occasions),
+                sample_covariates=tuple(sorted(name for name in at_samples if name == canonical(name))),
+                endpoints=endpoints,
+                endpoint_column=model.endpoint,
+                replaced=(),
+                levels=tuple(
+                    tuple(getattr(one, "levels", ())) if one.discrete else None for one in by_endpoint(error, endpoints)
+                ),
+            )
+        )
+
+    model = jax.tree.unflatten(tree, shapes)
+    try:
+        eqx.filter_eval_shape(probe, model)
+    except KeyError as error:
+        theta = listing(model.theta, 40) if isinstance(model.theta, dict) else "no names"
+        raise ModelError(
+            f"The model asks for {error}. theta has {theta}; eta has {listing(model.effects.names, 40)}."
+        ) from error
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+        raise ModelError(
+            "The model uses a parameter, state or covariate where Python needs a plain value. Write "
+            "jnp.where(condition, a, b) for if, and jnp.exp for math.exp or np.exp."
+        ) from error
+    return found[0]

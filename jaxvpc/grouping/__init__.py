@@ -1,0 +1,1 @@
+"""Selections, strata and bins of observations."""

@@ -1,0 +1,152 @@
+"""Choose observations, and put them in groups. Neither may depend on the observed values."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float
+
+from jaxvpc.errors import StudyError, listing
+from jaxvpc.grouping.bin_rules import Bins
+from jaxvpc.grouping.binning import Groups, bin_observations, split
+from jaxvpc.study.censoring import FLAG_COLUMNS
+from jaxvpc.study.study import Design
+from jaxvpc.study.table import canonical
+
+_LATE, _EARLY = 0.75, 0.5
+_STRING_OR_QUOTED_NAME = re.compile(r"""\"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|`(?P<name>[^`]+)`""")
+
+
+class Columns(dict[str, Any]):
+    """The observations' columns in any case, with TROUGH and PEAK worked out when they are asked for."""
+
+    def __init__(
+        self, design: Design, pred: Callable[[], Float[np.ndarray, " observation"]], endpoint: str | None
+    ) -> None:
+        self.design, self.pred, self.endpoint = design, pred, endpoint
+        super().__init__(ID=design.observations.frame["ID"].reset_index(drop=True))
+
+    def require_design(self, name: str) -> None:
+        # BQL and its like are no outcome where the user has declared them covariates.
+        if canonical(name) in ("DV", "CENS") or (canonical(name) in FLAG_COLUMNS and self.design.table.means(name)):
+            raise StudyError(
+                f"Records cannot be chosen or grouped by {name}: that would select on the observed values and not on "
+                "the simulated ones, and fail a true model. Use the design's columns."
+            )
+
+    def __missing__(self, name: str) -> pd.Series:
+        frame, name = self.design.observations.frame, canonical(name)
+        self.require_design(name)
+        if name in frame:
+            return frame[name].reset_index(drop=True)
+        if name not in ("TROUGH", "PEAK"):
+            raise KeyError(name)
+        return pd.Series(self.trough if name == "TROUGH" else self.peak)
+
+    def apart(self, names: Sequence[str]) -> tuple[str, ...]:
+        """These columns, after the one that tells several endpoints apart."""
+        lacking = self.endpoint is not None and self.endpoint not in map(canonical, names)
+        return (*[str(self.endpoint)] * lacking, *names)
+
+    @cached_property
+    def _intervals(self) -> pd.DataFrame:
+        """For each observation: its latest dose, and how far through that dose's interval it lies."""
+        records, events = self.design.records, self.design.events
+        dose = records.dose[events.record]
+        doses = pd.DataFrame({"time": events.time, "period": records.period[events.record]})[dose]
+        doses["stated"] = records.interval[events.record[dose]]
+        # Doses at one time count as one. The last dose's interval is its II, or the one before.
+        distinct = doses.drop_duplicates(["period", "time"], keep="last")
+        gaps = distinct.groupby("period")["time"]
+        length = (-gaps.diff(-1)).fillna(distinct["stated"].where(distinct["stated"] > 0)).fillna(gaps.diff())
+        doses = doses.assign(dose=doses.index, length=length.reindex(doses.index).fillna(np.inf))
+        latest = doses.reindex(range(len(dose))).groupby(records.period[events.record]).ffill()
+        latest["through"] = (events.time - latest["time"]) / latest["length"]
+        return latest[records.observed[events.record]].reset_index(drop=True)
+
+    @property
+    def trough(self) -> Bool[np.ndarray, " observation"]:
+        """A dose's last sample, if in the last quarter of its interval or later."""
+        table = self._intervals
+        late = (table["through"] >= _LATE) | (np.isinf(table["length"]) & (self._time > table["time"]))
+        return self._highest(self._time, late)
+
+    @property
+    def peak(self) -> Bool[np.ndarray, " observation"]:
+        """A dose's sample with the highest PRED, among those in the first half of its interval."""
+        return self._highest(self.pred(), self._intervals["through"] < _EARLY)
+
+    @property
+    def _time(self) -> Float[np.ndarray, " observation"]:
+        return self.design.records.time[self.design.records.observed]
+
+    def _highest(self, values: Float[np.ndarray, " observation"], among: pd.Series) -> Bool[np.ndarray, " observation"]:
+        keys = [self._intervals["dose"], *(self[name] for name in self.apart(()))]
+        candidates = pd.Series(values).where(among)
+        return (candidates == candidates.groupby(keys).transform("max")).to_numpy()
+
+
+def _evaluate(expression: str, columns: Columns) -> object:
+    """As ``DataFrame.eval``, which cannot be used itself because the columns are looked up on demand."""
+    quoted: dict[str, pd.Series] = {}
+
+    def stand_in(match: re.Match[str]) -> str:
+        if match["name"] is None:
+            return match[0]
+        name = f"quoted_column_{len(quoted)}"
+        quoted[name] = columns[match["name"]]
+        return name
+
+    expression = _STRING_OR_QUOTED_NAME.sub(stand_in, expression)
+    return pd.eval(expression, engine="python", resolvers=[quoted, columns], local_dict={}, global_dict={})
+
+
+def select(columns: Columns, where: Any) -> Bool[np.ndarray, " observation"]:
+    size = len(columns["ID"])
+    chosen = np.ones(size, bool) if where is None else where
+    if isinstance(where, str):
+        try:
+            chosen = _evaluate(where, columns)
+        except StudyError:
+            raise
+        except Exception as error:
+            raise StudyError(
+                f"where={where!r} cannot be evaluated: {error}. The columns are "
+                f"{listing(columns.design.columns, 40)}, TROUGH and PEAK."
+            ) from error
+    if isinstance(chosen, pd.Series) and not chosen.index.equals(pd.RangeIndex(size)):
+        raise StudyError("where= is a Series that is not indexed as study.observations. Make it from that table.")
+    chosen = np.asarray(chosen)
+    if chosen.dtype != bool or chosen.shape != (size,):
+        raise StudyError(f'where= must give True or False for each of the {size:,} observations, as "TAD > 10" does.')
+    if not chosen.any():
+        raise StudyError(f"No observation meets where={where if isinstance(where, str) else '...'!r}.")
+    return chosen
+
+
+def as_names(names: str | Sequence[str] | None, taken: Sequence[str]) -> tuple[str, ...]:
+    """Column names as the user spelled them, unless that clashes with a result's own columns."""
+    listed = (names,) if isinstance(names, str) else tuple(() if names is None else names)
+    return tuple(dict.fromkeys(name.upper() if name in taken else name for name in listed))
+
+
+def group(columns: Columns, chosen: Bool[np.ndarray, " observation"], by: Sequence[str], bins: Bins | None) -> Groups:
+    """By the values of these columns. With ``bins``, the last one is binned within the others."""
+    if bins is not None and not by:
+        raise ValueError('bins= goes with by=, as in by="TIME", bins="auto".')
+    table = columns.design.observations
+    special = {canonical(name) for name in by} & {"TROUGH", "PEAK", "DV", "CENS", *FLAG_COLUMNS}
+    special -= set(FLAG_COLUMNS) - set(table.frame)
+    table = table.assign(**{name: columns[name].to_numpy() for name in special}).take(np.flatnonzero(chosen))
+    groups = split(table, by if bins is None else by[:-1], "for the groups")
+    keys = groups.table
+    if bins is not None:
+        x = table.complete(by[-1], "for the bins")
+        groups = bin_observations(table, x, groups, np.ones(len(x), bool), bins)
+        keys = groups.table[[*by[:-1], "x", "left", "right"]].set_axis([*by, "left", "right"], axis=1)
+    index = np.full(len(chosen), -1)
+    index[chosen] = groups.index
+    return Groups(keys, index)

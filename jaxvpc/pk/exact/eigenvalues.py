@@ -1,0 +1,57 @@
+"""The disposition rate constants of a mammillary model, each to full relative accuracy."""
+
+import jax.numpy as jnp
+
+from jaxvpc._numerics.arrays import epsilon
+from jaxvpc.pk.structure import Values
+
+
+def disposition_rates(
+    elimination: Values, outward: tuple[Values, ...], inward: tuple[Values, ...]
+) -> tuple[tuple[Values, ...], tuple[Values, ...]]:
+    """The rates λ, fastest first, and for each but the first 1/∏(λⱼ − λ) over the others.
+
+    ``outward`` holds k12 and k13, and ``inward`` k21 and k31; the inward rates are positive.
+    """
+    if not outward:
+        return (elimination,), ()
+    if len(outward) == 1:
+        (k12,), (k21,) = outward, inward
+        gap = jnp.sqrt((elimination + k12 - k21) ** 2 + 4 * k12 * k21)
+        fast = (elimination + k12 + k21 + gap) / 2
+        return (fast, elimination * k21 / fast), (1 / gap,)
+
+    total = elimination + sum(outward) + sum(inward)
+    k10, k12, k13, k21, k31 = (rate / total for rate in (elimination, *outward, *inward))
+    fast = _largest_eigenvalue(k10 + k12 + k13, k21, k31, k12 * k21, k13 * k31)
+    # Holding two rates this far apart costs the square of it, and saves rounding error divided by it.
+    apart = epsilon() ** (1 / 3)
+    # Deflating from the constant term keeps the small roots accurate beside a large one.
+    product = k10 * k21 * k31 / fast
+    added = (k10 * (k21 + k31) + k21 * k31 + k12 * k31 + k13 * k21 - product) / fast
+    gap = added * jnp.sqrt(_at_least(1 - 4 * (product / added) / added, apart**2))
+    middle = (added + gap) / 2
+    slow = product / middle
+    upper = _at_least(fast - middle, apart / 4)
+    rates = tuple(rate * total for rate in (middle + upper, middle, slow))
+    a, b, c = (1 / difference for difference in (rates[0] - rates[1], rates[0] - rates[2], rates[1] - rates[2]))
+    return rates, (-a * c, b * c)
+
+
+def _at_least(x: Values, floor: float) -> Values:
+    return jnp.where(x < floor, floor, x)
+
+
+def _largest_eigenvalue(a: Values, b: Values, c: Values, ab: Values, ac: Values) -> Values:
+    """That of the symmetric matrix with diagonal a, b, c, trace 1, and squared couplings ab and ac."""
+    a, b, c = a - 1 / 3, b - 1 / 3, c - 1 / 3
+    spread = jnp.sqrt((a * a + b * b + c * c + 2 * (ab + ac)) / 6)
+    cosine = (a * b * c - ab * c - ac * b) / (2 * spread**3)
+    # The root is 1/3 + spread·(1 + y) with y²(y + 3) = 2 + 2·cosine. Newton's method on the square root
+    # of that equation is well conditioned throughout, and unlike arccos it has a finite gradient at 1.
+    target = jnp.sqrt(_at_least(2 + 2 * cosine, epsilon()))
+    y = target * (0.5757 - 0.0384 * target)
+    for _ in range(3):
+        root = jnp.sqrt(y + 3)
+        y -= 2 * root * (y * root - target) / (3 * y + 6)
+    return 1 / 3 + spread * (1 + y)

@@ -1,0 +1,1 @@
+"""Adaptive solutions of differential equations, and their derivatives."""

@@ -1,0 +1,155 @@
+"""The dosing walk's interface, for a system that is solved step by step."""
+
+import dataclasses
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from jaxvpc._numerics.arrays import choose
+from jaxvpc.pk.cycle import Cycle
+from jaxvpc.pk.solver import Solver, Status
+from jaxvpc.pk.stepping import sensitivities
+from jaxvpc.pk.stepping.adaptive import Control
+from jaxvpc.pk.stepping.endless import endless_history
+from jaxvpc.pk.stepping.field import Field, LatestDose, Mode, Parameters, argument_count, finite
+from jaxvpc.pk.stepping.problem import Problem
+from jaxvpc.pk.stepping.steady import Amounts, steady_state
+from jaxvpc.pk.stepping.tolerances import absolute_tolerances
+from jaxvpc.pk.structure import Inputs, Reading, System, Values
+
+_STEADY_TIGHTENING = 10
+"""A cycle's error adds up over the cycles that a steady state remembers."""
+
+
+class Trajectory(NamedTuple):
+    amounts: Amounts
+    doses: dict[int, LatestDose]
+    """As in ``Parameters``."""
+    control: Control
+
+
+class Nonlinear(System):
+    closed_over: tuple[Array, ...]
+    starting: Amounts
+    status: Values
+    field: Field = eqx.field(static=True)
+    solver: Solver = eqx.field(static=True)
+    repeats_one_cycle: bool = eqx.field(static=True)
+
+    @property
+    def cyclic_clock(self) -> bool:
+        return self.repeats_one_cycle and self.field.dated
+
+    def initial(self) -> Trajectory:
+        zero = jnp.zeros_like(self.status)
+        amounts = tuple(jnp.where(self.status == 0, x, np.nan) for x in self.starting)
+        outcomes = jnp.zeros((*zero.shape, self.field.switches.count))
+        mode = Mode(outcomes, outcomes, outcomes, zero) if self.field.switches.count else None
+        control = Control(zero, zero, (zero,) * len(amounts), self.status, mode)
+        return Trajectory(amounts, dict.fromkeys(self.field.doses, LatestDose(zero, zero, zero)), control)
+
+    def add(self, state: Trajectory, amounts: Inputs) -> Trajectory:
+        dosed = sum((jnp.abs(x) for x in amounts.values()), jnp.zeros(())) > 0
+        control = state.control._replace(step=jnp.where(dosed, 0.0, state.control.step))
+        return Trajectory(super().add(state.amounts, amounts), state.doses, control)
+
+    def note(self, state: Trajectory, amount: Values, compartment: Array, time: Values | None) -> Trajectory:
+        doses, step = {}, state.control.step
+        for number, latest in state.doses.items():
+            assert time is not None
+            given = (amount > 0) & ((compartment == number) | (number == 0))
+            doses[number] = choose(given, LatestDose(amount, jnp.zeros(()), time), latest)
+            step = jnp.where(given, 0.0, step)
+        return Trajectory(state.amounts, doses, state.control._replace(step=step))
+
+    def advance(self, state: Trajectory, elapsed: Values, rates: Inputs, start: Values | None) -> Trajectory:
+        shape = state.control.status.shape
+        elapsed = jnp.broadcast_to(elapsed, shape)
+        length = lax.stop_gradient(jnp.where(elapsed > 0, elapsed, 1.0))
+        stretch = 1 + jnp.where(elapsed > 0, elapsed - length, 0.0) / length
+        doses = state.doses
+        if self.cyclic_clock and start is not None:
+            # The clock may have been set back since the dose.
+            doses = {number: dose._replace(time=start - dose.elapsed) for number, dose in doses.items()}
+        parameters = Parameters(self.closed_over, rates, start if self.field.timed else None, stretch, doses)
+
+        def in_lanes(x: Array) -> Array:
+            own = x.shape[len(shape) :]
+            return jnp.moveaxis(jnp.broadcast_to(x, shape + own).reshape(-1, *own), 0, -1)
+
+        parameters, y, span, control = jax.tree.map(in_lanes, (parameters, state.amounts, elapsed, state.control))
+        valid = (in_lanes(self.status) == 0) | (control.status != 0)
+        control = control._replace(status=jnp.where(valid, control.status, in_lanes(self.status)))
+        if self.solver.own:
+            solve = sensitivities.solve
+        else:
+            from jaxvpc.pk.stepping.with_diffrax import solve  # type: ignore[assignment]
+        y, control = solve(Problem(self.field, self.solver), parameters, y, span, control)
+        # An interval of no length changes nothing, and still has a derivative in its length.
+        slopes = self.field(*lax.stop_gradient((parameters, 0 * span, y)))
+        y = tuple(x + jnp.where(span > 0, 0.0, span) * finite(slope) for x, slope in zip(y, slopes, strict=True))
+        y, control = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0).reshape(shape + x.shape[:-1]), (y, control))
+        doses = {number: dose._replace(elapsed=dose.elapsed + elapsed) for number, dose in state.doses.items()}
+        return Trajectory(y, doses, control)
+
+    def observe(self, state: Trajectory, elapsed: Values | None, rates: Inputs) -> Reading:
+        return Reading(state.amounts, state.control.status)
+
+    def for_history(self, replaces: Array) -> "Nonlinear":
+        """Doses that are added to what is there start from nothing, and need a system with no input of its own."""
+        zero = jnp.zeros_like(self.status)
+        lanes = jax.tree.map(lambda x: x.reshape(-1, *x.shape[zero.ndim :]), (self.closed_over, zero))
+        unused = argument_count(self.field.size)
+        rest = jax.vmap(lambda values, zero: self.field.formula(values, *[zero] * unused))(*lanes)
+        driven = (sum(map(jnp.abs, rest)).reshape(zero.shape) > 0) | self.field.timed_source  # type: ignore[union-attr]
+        solver = dataclasses.replace(self.solver, rtol=self.solver.relative / _STEADY_TIGHTENING)
+        return Nonlinear(
+            self.closed_over,
+            tuple(jnp.where(replaces, x, 0.0) for x in self.starting),
+            lax.stop_gradient(jnp.where(driven & ~replaces, float(Status.NOT_ADDITIVE), self.status)),
+            self.field,
+            solver,
+            self.repeats_one_cycle,
+        )
+
+    def repeat(self, cycle: Cycle, interval: Values, count: Values) -> Trajectory:
+        """Only steady states come here. A finite count marks padding."""
+        wanted, start = jnp.isinf(count), self.initial()
+        start = start._replace(amounts=tuple(jnp.where(wanted, x, 0.0) for x in start.amounts))
+        if self.field.dated and not self.repeats_one_cycle:
+            state, found = endless_history(cycle, start, wanted, lambda state: _steady_tolerance(self.solver, state))
+        else:
+
+            def once(amounts: Amounts) -> tuple[Amounts, Trajectory]:
+                after = cycle(start._replace(amounts=amounts))
+                return after.amounts, after
+
+            def tolerance(after: Trajectory) -> Amounts:
+                return tuple(jnp.where(wanted, x, np.inf) for x in _steady_tolerance(self.solver, after))
+
+            state, found = steady_state(once, start.amounts, tolerance)
+        failed = ~found & wanted & (self.status == 0)
+        control = state.control._replace(status=jnp.where(failed, float(Status.NO_STEADY_STATE), state.control.status))
+        return self.spoil(state._replace(control=control), failed)
+
+    def join(self, state: Trajectory, earlier: Trajectory, replaces: Array) -> Trajectory:
+        amounts = super().join(state.amounts, earlier.amounts, replaces)
+        status = jnp.where(state.control.status == 0, earlier.control.status, state.control.status)
+        return Trajectory(amounts, earlier.doses, earlier.control._replace(status=status))
+
+    def spoil(self, state: Trajectory, where: Array) -> Trajectory:
+        return state._replace(amounts=super().spoil(state.amounts, where))
+
+
+def _steady_tolerance(solver: Solver, state: Trajectory) -> Amounts:
+    """How close each amount must be to the steady state's."""
+    peaks = state.control.peaks
+    return tuple(
+        floor + 100 * solver.relative * (jnp.abs(x) + peak / 1000)
+        for x, peak, floor in zip(state.amounts, peaks, absolute_tolerances(solver, peaks), strict=True)
+    )

@@ -1,0 +1,108 @@
+"""The steady state of a nonlinear system: the state that one dosing cycle leaves unchanged.
+
+Each iteration is a step of implicit Euler through many cycles at once. Such steps follow the system's own approach,
+keep what it conserves, and become Newton's method as they lengthen.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+from jaxvpc._numerics.arrays import epsilon
+from jaxvpc._numerics.matrices import product
+from jaxvpc.pk.stepping.steppers import Sparse, factorise, substitute
+from jaxvpc.pk.structure import Values
+
+Amounts = tuple[Values, ...]
+State = TypeVar("State")
+
+_MOST_ITERATIONS, _GROWTH, _SQUARINGS = 50, 30.0, 8
+_EXACT_ORDERS = 3
+
+
+class _Search(NamedTuple):
+    iteration: Array
+    x: Amounts
+    cycles: Values
+    jacobian: Array
+    found: Array
+    done: Array
+
+
+def _longest() -> float:
+    """In cycles. An amount that grows without end must not get so large that rounding hides its growth."""
+    return min(1e7, 0.01 / (_MOST_ITERATIONS * epsilon()))
+
+
+def _factors(jacobian: Array, cycles: Any) -> Sparse:
+    size = range(len(jacobian))
+    return factorise({(i, j): (1 + 1 / cycles) * float(i == j) - jacobian[i, j] for i in size for j in size}, len(size))
+
+
+def _every(flags: Any) -> Array:
+    return functools.reduce(jnp.logical_and, flags)
+
+
+def _attracts(jacobian: Array) -> Array:
+    """Where no eigenvalue is above 1 in size, the trace of any power is at most the number of states."""
+    power, _ = lax.scan(lambda x, _: (product(x, x), None), jacobian, length=_SQUARINGS)
+    return jnp.abs(jnp.trace(power)) < len(jacobian) + 1
+
+
+def steady_state(
+    cycle: Callable[[Amounts], tuple[Amounts, State]], start: Amounts, tolerance: Callable[[State], Amounts]
+) -> tuple[State, Bool[Array, "..."]]:
+    """The state, and where it was found. ``cycle`` takes amounts, and gives the next ones and their whole state."""
+    traced, closed_over = jax.closure_convert(cycle, start)
+    fixed = lax.stop_gradient(closed_over)
+    size, zero = len(start), jnp.zeros_like(start[0])
+    units = tuple(jnp.stack([zero + float(i == j) for j in range(size)]) for i in range(size))
+
+    def iterate(search: _Search) -> _Search:
+        def along(unit: Amounts) -> Any:
+            return jax.jvp(lambda x: traced(x, *fixed), (search.x,), (unit,), has_aux=True)
+
+        after, slopes, state = jax.vmap(along, out_axes=(None, 0, None))(units)
+        jacobian = jnp.where(jnp.isfinite(jnp.stack(slopes)), jnp.stack(slopes), 0.0)
+        gap = [b - a for a, b in zip(search.x, after, strict=True)]
+        remaining = substitute(_factors(jacobian, _longest()), gap)
+        close = _every(jnp.abs(x) <= bound for x, bound in zip(remaining, tolerance(state), strict=True))
+
+        # A step longer than a growing mode's own time would land on the state that it grows away from.
+        factors = _factors(jacobian, search.cycles)
+        trusted = _every(factors[i, i] > 0 for i in range(size))
+        moved = []
+        for before, plain, change in zip(search.x, after, substitute(factors, gap), strict=True):
+            x = jnp.where((before >= 0) & (plain >= 0) & (before + change < 0), plain / 10, before + change)
+            moved.append(jnp.where(search.done | close, before, jnp.where(trusted, x, plain)))
+        return _Search(
+            search.iteration + 1,
+            tuple(moved),
+            jnp.where(trusted, jnp.minimum(search.cycles * _GROWTH, _longest()), search.cycles / _GROWTH**1.5),
+            jnp.where(search.done[None, None], search.jacobian, jacobian),
+            search.found | close,
+            search.done | close | ~_every(map(jnp.isfinite, after)),
+        )
+
+    search = lax.while_loop(
+        lambda search: (search.iteration < _MOST_ITERATIONS) & ~search.done.all(),
+        iterate,
+        _Search(jnp.zeros((), int), lax.stop_gradient(start), zero + _GROWTH, jnp.stack(units), zero > 0, zero > 0),
+    )
+    factors = _factors(search.jacobian, _longest())
+
+    # Each Newton step from the solution makes one more order of derivatives exact.
+    def polish(x: Amounts, _: None) -> tuple[Amounts, State]:
+        after, state = cycle(x)
+        change = substitute(factors, [b - a for a, b in zip(x, after, strict=True)])
+        return tuple(a + jnp.where(search.found, d, 0.0) for a, d in zip(x, change, strict=True)), state
+
+    origin = tuple(x + (x0 - lax.stop_gradient(x0)) for x, x0 in zip(search.x, start, strict=True))
+    _, visited = lax.scan(polish, origin, length=_EXACT_ORDERS + 1)
+    stable = _every(factors[i, i] > 0 for i in range(size)) & _attracts(search.jacobian)
+    return jax.tree.map(lambda x: x[-1], visited), search.found & stable

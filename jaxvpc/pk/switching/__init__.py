@@ -1,0 +1,1 @@
+"""The jumps in a right-hand side: finding them, stopping at them, and crossing them."""

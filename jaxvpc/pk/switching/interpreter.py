@@ -1,0 +1,215 @@
+"""Evaluate a traced right-hand side operation by operation, and hand those that jump to a ``Holder``."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jaxtyping import Array
+
+from jaxvpc._numerics.arrays import float_dtype, is_concrete
+from jaxvpc.errors import ModelError
+from jaxvpc.pk.stepping.formula import equations_within
+from jaxvpc.pk.switching.holding import Holder
+from jaxvpc.pk.switching.terms import Term, constant, derived, jointly_mapped
+
+_ARITHMETIC: dict[str, Callable[..., Term]] = {
+    name: getattr(operator, "truediv" if name == "div" else name) for name in ("add", "sub", "mul", "div", "neg")
+}
+_REARRANGEMENTS = ("broadcast_in_dim", "convert_element_type", "copy", "reshape", "slice", "squeeze", "transpose")
+_COMPARISONS = ("lt", "le", "gt", "ge")
+_JUMPS = (*_COMPARISONS, "floor", "ceil", "round", "rem", "sign")
+_CALLS = ("jit", "closed_call", "remat2")
+_CORNERS = ("abs", "max", "min", "relu", "softplus")
+_CONTINUOUS = ("_interp", "celu", "elu", "hard_tanh", "leaky_relu", "selu", "relu", "softplus")
+"""JAX's functions that compare their argument with something, and do not jump."""
+_POWERS = ("integer_pow", "pow", "square")
+_STEEP = ("atan", "erf", "erfc", "exp", "logistic", "tanh")
+_NEGLIGIBLE = 1e-6
+MAX_UNROLLED = 256
+
+
+def interpret(jaxpr: Jaxpr, inputs: Sequence[Term], holder: Holder) -> list[Term]:
+    """``inputs`` are the jaxpr's constants, and then its arguments."""
+    known: dict[Var, Term] = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+    def read(atom: Var | Literal) -> Term:
+        return Term(atom.val) if isinstance(atom, Literal) else known[atom]
+
+    for equation in jaxpr.eqns:
+        results = _apply(equation, [read(atom) for atom in equation.invars], holder)
+        known.update(zip(equation.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _apply(equation: JaxprEqn, terms: list[Term], holder: Holder) -> list[Term]:
+    name = equation.primitive.name
+    if name == "convert_element_type" and is_concrete(terms[0].base) and not terms[0].moves:
+        # Kept in sight, for ``_guards_against_negatives``.
+        return [Term(np.asarray(terms[0].base, equation.params["new_dtype"]))]  # type: ignore[arg-type]
+    if not any(term.moves or term.unheld is not None for term in terms):
+        return [Term(x) for x in _bind(equation, [term.base for term in terms])]
+    if name in _CALLS:
+        return _call(equation, terms, holder)
+    if name == "cond":
+        branches = [_inline(branch, terms[1:], holder) for branch in equation.params["branches"]]
+        return [_select(terms[0], cases) for cases in zip(*branches, strict=True)]
+    if name in ("scan", "while"):
+        return _loop(equation, terms, holder)
+    if name == "select_n":
+        return [_select(terms[0], terms[1:])]
+    if all(map(_is_real, terms)):
+        if (result := _linear(equation, terms)) or (result := _jump(equation, terms, holder)):
+            return [result]
+        _mark_landmarks(name, terms, holder)
+        if name in ("sin", "cos") and not terms[0].reads_state:
+            phase = terms[0] - constant(np.pi / 2 if name == "sin" else 0.0)
+            return [replace(_unchanged(equation, terms)[0], phases=(phase,))]
+    return _unchanged(equation, terms)
+
+
+def _is_real(term: Term) -> bool:
+    return bool(jnp.issubdtype(jnp.result_type(term.base), jnp.floating))
+
+
+def _bind(equation: JaxprEqn, arrays: Sequence[Array]) -> list[Array]:
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def _unchanged(equation: JaxprEqn, terms: Sequence[Term]) -> list[Term]:
+    results = [derived(x, terms) for x in _bind(equation, [term.array for term in terms])]
+    if any(map(_is_real, results)) or all(term.unheld is None for term in terms):
+        return results
+    unheld = _bind(equation, [term.array if term.unheld is None else term.unheld for term in terms])
+    return [replace(result, unheld=x) for result, x in zip(results, unheld, strict=True)]
+
+
+def _linear(equation: JaxprEqn, terms: list[Term]) -> Term | None:
+    name = equation.primitive.name
+    if any(atom.aval.dtype != float_dtype() for atom in (*equation.invars, *equation.outvars)):  # type: ignore[attr-defined]
+        return None
+    if name in _ARITHMETIC:
+        return _ARITHMETIC[name](*terms)
+    if name in _REARRANGEMENTS:
+        return terms[0].mapped(lambda x: _bind(equation, [x])[0])
+    return None
+
+
+def _jump(equation: JaxprEqn, terms: list[Term], holder: Holder) -> Term | None:
+    name, x = equation.primitive.name, terms[0]
+    dtype = equation.outvars[0].aval.dtype  # type: ignore[attr-defined]
+    if name in _COMPARISONS:
+        difference = x - terms[1]
+        sides = (difference.array, 0.0) if difference.linear else (x.array, terms[1].array)
+        outcome = getattr(operator, name)(*sides)
+        return Term(holder.compare(difference, outcome, true_above=name in ("gt", "ge")), unheld=outcome)
+    if name in ("argmax", "argmin"):
+        place = _bind(equation, [x.array])[0]
+        return Term(holder.largest(x if name == "argmax" else -x, equation.params["axes"][0], place))
+    if name == "rem":
+        return x - terms[1] * holder.truncate(x / terms[1])
+    steps: dict[str, Callable[[], Term]] = {
+        "floor": lambda: holder.floor(x),
+        "ceil": lambda: -holder.floor(-x),
+        "round": lambda: holder.floor(x + constant(0.5)),
+        "sign": lambda: holder.sign(x),
+    }
+    if jnp.issubdtype(dtype, jnp.integer):
+        steps["convert_element_type"] = lambda: holder.truncate(x)
+    return Term(steps[name]().base.astype(dtype)) if name in steps else None
+
+
+def _mark_landmarks(name: str, terms: Sequence[Term], holder: Holder) -> None:
+    """A step that sees nothing of a corner or of a smooth pulse has no error to show, so the solver stops there."""
+    x = terms[0]
+    if name in _CORNERS:
+        level = terms[1] if len(terms) > 1 else constant(0.0)
+        if not _guards_against_negatives(x, terms[1:]) and not _guards_against_negatives(level, [x]):
+            holder.mark_zero(x - level if len(terms) > 1 else x)
+    elif name == "clamp":
+        holder.mark_zero(terms[1] - terms[0])
+        holder.mark_zero(terms[1] - terms[2])
+    elif x.reads_time and not x.reads_state and name in (*_POWERS, *_STEEP):
+        holder.mark_waves(x, stops=2)
+        if x.shifted or (name in _POWERS and not x.linear and not x.phases):
+            holder.mark_zero(x)
+
+
+def _guards_against_negatives(x: Term, levels: Sequence[Term]) -> bool:
+    """As ``maximum(amount, 0)`` does. Nothing happens there that a step could miss."""
+    return x.scaled_state and all(is_concrete(y.base) and np.all(np.abs(y.base) <= _NEGLIGIBLE) for y in levels)
+
+
+def _select(which: Term, cases: Sequence[Term]) -> Term:
+    if not which.moves and all(_is_real(case) and case.linear for case in cases):
+        return jointly_mapped(lambda *x: lax.select_n(which.base, *x), cases)
+    arrays = [case.array for case in cases]
+    result, sources = lax.select_n(which.array, *arrays), [which, *cases]
+    if which.unheld is None:
+        return derived(result, sources)
+    unheld = lax.select_n(which.unheld, *arrays)
+    if not _is_real(cases[0]):
+        return derived(result, sources, unheld)
+    # A branch may have no value just past its edge, as where(x > 0, sqrt(x), 0) has none.
+    return derived(jnp.where(jnp.isfinite(result), result, unheld), sources)
+
+
+def _inline(called: Jaxpr, terms: Sequence[Term], holder: Holder) -> list[Term]:
+    """Depending on the operation and on JAX's version, a jaxpr comes with its constants or has none."""
+    constants = [Term(x) for x in getattr(called, "consts", ())]
+    return interpret(getattr(called, "jaxpr", called), [*constants, *terms], holder)
+
+
+def _call(equation: JaxprEqn, terms: list[Term], holder: Holder) -> list[Term]:
+    """Some of JAX's own functions are better known by name than by their parts."""
+    name, x = equation.params.get("name"), terms[0]
+    if name in ("remainder", "floor_divide") and len(terms) == 2 and _is_real(x) and jnp.ndim(terms[1].base) == 0:
+        width = terms[1] if _is_real(terms[1]) else constant(terms[1].base)
+        count = holder.floor(x, width)
+        return [count if name == "floor_divide" else x - count * width]
+    if name == "searchsorted" and len(terms) == 2 and not x.moves and jnp.ndim(x.base) == 1:
+        return [Term(holder.search(x.base, terms[1], _bind(equation, [x.base, terms[1].array])[0]))]
+    if name in _CONTINUOUS and x.reads_state:
+        return _unchanged(equation, terms)
+    if name in _CORNERS and len(terms) == 1 and _is_real(x):
+        _mark_landmarks(name, terms, holder)
+        return _unchanged(equation, terms)
+    return _inline(equation.params["jaxpr"], terms, holder)
+
+
+def _loop(equation: JaxprEqn, terms: list[Term], holder: Holder) -> list[Term]:
+    """A loop that holds a jump is written out."""
+    unbounded = equation.primitive.name == "while"
+    called = equation.params["body_jaxpr" if unbounded else "jaxpr"]
+    body, length = getattr(called, "jaxpr", called), equation.params.get("length", np.inf)
+    jumps = any(
+        inner.primitive.name in _JUMPS and jnp.issubdtype(inner.invars[0].aval.dtype, jnp.floating)  # type: ignore[attr-defined]
+        for inner in equations_within(body)
+    )
+    # A loop of unknown length that is not given the time is taken for an iteration that converges.
+    if not jumps or not length or (unbounded and all(term.drift is None for term in terms)):
+        return _unchanged(equation, terms)
+    if length > MAX_UNROLLED:
+        raise ModelError(
+            "derivatives has a switch in a loop, and the solver can follow only a fixed number of turns, up to "
+            f"{MAX_UNROLLED}. Compare with a whole array at once, as in jnp.where(t > times, rates, 0).sum()."
+        )
+
+    # What is scanned over, and what is collected, has one axis more outside the loop than inside.
+    def count_alike(outside: Sequence[Var | Literal], inside: Sequence[Var | Literal]) -> int:
+        return sum(a.aval.shape == b.aval.shape for a, b in zip(outside, inside, strict=True))  # type: ignore[attr-defined]
+
+    whole, carried = count_alike(equation.invars, body.invars), count_alike(equation.outvars, body.outvars)
+    fixed, carry, collected = terms[: whole - carried], terms[whole - carried : whole], {}
+    for turn in range(length)[:: -1 if equation.params["reverse"] else 1]:
+        rows = [term.mapped(operator.itemgetter(turn)) for term in terms[whole:]]
+        results = _inline(called, [*fixed, *carry, *rows], holder)
+        carry, collected[turn] = results[:carried], results[carried:]
+    columns = zip(*(collected[turn] for turn in range(length)), strict=True)
+    return [*carry, *(jointly_mapped(lambda *x: jnp.stack(x), column) for column in columns)]

@@ -1,0 +1,109 @@
+"""A right-hand side as a smooth function of its switches' outcomes, and those outcomes as a function of the state.
+
+A switch is a comparison, or a step such as ``floor``, whose operand moves with the time or the state.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxvpc._numerics.arrays import float_dtype
+from jaxvpc.pk.stepping.formula import Formula
+from jaxvpc.pk.switching.holding import Choose, Holder, Switch
+from jaxvpc.pk.switching.interpreter import interpret
+from jaxvpc.pk.switching.terms import Term
+
+Outcomes = Float[Array, "switch *lane"]
+
+
+class Point(NamedTuple):
+    """Where one lane's right-hand side is evaluated."""
+
+    closed_over: Sequence[Array]
+    arguments: Sequence[Array]
+    """The formula's, with its clocks as at the start of the interval."""
+    time: tuple[Array, Array]
+    """Since then, in the two parts of ``Term.drift``."""
+
+
+class Switches:
+    """The first ``size`` of the formula's arguments are the states. ``clocks`` lists those that run with the time."""
+
+    def __init__(self, formula: Formula, size: int, clocks: Sequence[int]) -> None:
+        self._formula, self._size, self._clocks = formula, size, clocks
+        scalar = jax.ShapeDtypeStruct((), float_dtype())
+        self._example = Point(formula.closed_over_types, [scalar] * len(formula.jaxpr.invars), (scalar, scalar))  # type: ignore[arg-type, list-item]
+        found: list[Switch] = []
+
+        def unheld(point: Point) -> list[Array]:
+            rates, found[:] = self._evaluate(point, lambda _, outcome: outcome)
+            return rates
+
+        self._unheld = self._trace(unheld)
+        sizes = np.array([switch.outcome.size for switch in found], int)
+        self.count = int(sizes.sum())
+        # These are described in ``Switch``, and shaped (switch, 1).
+        self.reads_state = np.repeat(np.array([x.reads_state for x in found], bool), sizes)[:, None]
+        self.linear = np.repeat(np.array([x.linear for x in found], bool), sizes)[:, None]
+        self.sudden = np.repeat(np.array([x.sudden for x in found], bool), sizes)[:, None]
+
+    def rates(self, point: Point, held: Outcomes | None) -> list[Array]:
+        return _call(self._unheld, point) if held is None else _call(self._held, point, held)
+
+    def room(self, point: Point, held: Outcomes) -> list[Outcomes]:
+        """``Switch.below``, ``above`` and ``outcome`` for all."""
+        return _call(self._room, point, held)
+
+    def outcomes(self, point: Point, held: Outcomes, keep: Bool[Array, " switch"]) -> Outcomes:
+        """What each switch gives at this point, if some keep the outcomes that they have."""
+        return _call(self._outcomes, point, held, keep)[0]
+
+    @property
+    def affected(self) -> list[int]:
+        """The states whose rates depend on an outcome."""
+        last = len(self._held.jaxpr.invars) - 1
+        return [state for state, reads in enumerate(self._held.reads) if last in reads]
+
+    @functools.cached_property
+    def _held(self) -> Formula:
+        return self._trace(lambda point, held: self._evaluate(point, lambda places, _: held[places])[0], float_dtype())
+
+    @functools.cached_property
+    def _room(self) -> Formula:
+        def room(point: Point, held: Outcomes) -> list[Array]:
+            _, found = self._evaluate(point, lambda places, _: held[places])
+            return [jnp.concatenate([getattr(x, name) for x in found]) for name in ("below", "above", "outcome")]
+
+        return self._trace(room, float_dtype())
+
+    @functools.cached_property
+    def _outcomes(self) -> Formula:
+        def outcomes(point: Point, held: Outcomes, keep: Array) -> list[Array]:
+            _, found = self._evaluate(point, lambda places, outcome: jnp.where(keep[places], held[places], outcome))
+            return [jnp.concatenate([switch.used for switch in found])]
+
+        return self._trace(outcomes, float_dtype(), np.dtype(bool))
+
+    def _trace(self, function: Callable[..., list[Array]], *per_switch: np.dtype) -> Formula:
+        """For a function of a point, and of an array of each of these types."""
+        leaves, tree = jax.tree.flatten([self._example, *(jax.ShapeDtypeStruct((self.count,), x) for x in per_switch)])
+        return Formula(lambda *leaves: function(*jax.tree.unflatten(tree, leaves)), leaves)
+
+    def _evaluate(self, point: Point, choose: Choose) -> tuple[list[Array], list[Switch]]:
+        arguments = [
+            Term(x, reads_state=i < self._size, scaled_state=i < self._size) for i, x in enumerate(point.arguments)
+        ]
+        for i in self._clocks:
+            arguments[i] = Term(point.arguments[i], point.time, reads_time=True)
+        holder, constants = Holder(choose), [Term(x) for x in self._formula.constants(point.closed_over)]
+        rates = interpret(self._formula.jaxpr, [*constants, *arguments], holder)
+        return [term.array for term in rates], holder.switches
+
+
+def _call(formula: Formula, *arguments: Point | Array) -> list[Array]:
+    return formula((), *jax.tree.leaves(arguments))

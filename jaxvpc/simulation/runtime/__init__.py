@@ -1,0 +1,1 @@
+"""The host's part of a run: tiles, threads, devices and checkpoints."""

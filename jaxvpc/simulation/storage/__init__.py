@@ -1,0 +1,1 @@
+"""Replicates on disk, as Parquet folders."""

@@ -1,0 +1,1 @@
+"""A study: its records, events and censoring."""

@@ -1,0 +1,1 @@
+"""From files and tables, as people save them, to a study."""

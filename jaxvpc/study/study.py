@@ -1,0 +1,213 @@
+"""A validated study: its design, and its observations on one record axis."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import pandas as pd
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jaxvpc.errors import StudyError
+from jaxvpc.study.censoring import ABOVE, BELOW, FLAG_COLUMNS, Limits
+from jaxvpc.study.dose_columns import duration_columns
+from jaxvpc.study.endpoints import endpoint_name
+from jaxvpc.study.events import Events
+from jaxvpc.study.records import Records, require_order
+from jaxvpc.study.table import ANSWERS_KEY, STANDARD, Table, canonical
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """Everything about a study but its measured values. It stays on the host, in float64."""
+
+    table: Table
+    records: Records
+    events: Events
+    limits: Limits
+    inferred: Int[np.ndarray, " observation"]
+    """As in ``Measurements``."""
+    prepared: dict[Any, Any] = field(default_factory=dict, repr=False)
+    """The schedules and plans that models have asked for."""
+    truncated: bool = False
+    """The records below the lower limit were removed, so their number and times are unknown."""
+
+    def __getstate__(self) -> dict[str, object]:
+        """``prepared`` holds kernels and device arrays, which another process makes for itself."""
+        return {**vars(self), "prepared": {}}
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(self.table.frame.columns)
+
+    @cached_property
+    def subjects(self) -> pd.Index:
+        return pd.Index(self.table.frame["ID"].unique(), name="ID")
+
+    @cached_property
+    def observations(self) -> Table:
+        return self.table.take(np.flatnonzero(self.records.observed))
+
+    @cached_property
+    def subject(self) -> Int[np.ndarray, " observation"]:
+        """Each observation's position in ``subjects``."""
+        return self.records.subject[self.records.observed]
+
+    @cached_property
+    def endpoint(self) -> str | None:
+        """The column that tells the endpoints apart, if there are several."""
+        return endpoint_name(self.observations.frame)
+
+    @cached_property
+    def dosed(self) -> bool:
+        """Whether any record is a dose, if only of placebo."""
+        return bool(self.records.dose.any())
+
+    @cached_property
+    def superposes(self) -> bool:
+        """Whether any record has SS 2."""
+        return bool((self.records.steady == 2).any())
+
+    @cached_property
+    def has_limits(self) -> bool:
+        return not np.isinf(np.stack(self.limits)).all()
+
+    def require_order(self) -> None:
+        require_order(self.table, self.records)
+
+    def known_limits(self) -> Limits:
+        """The limits, for censoring other data by the rule that censored the observed data."""
+        if self.truncated:
+            raise StudyError(
+                f"{self.table.source} lacks its records below the limit of quantification, and only vpc can drop them "
+                "from the replicates too. Put them back with a BLQ column that marks them, or leave out lloq= if "
+                "there were none."
+            )
+        self.observations.refuse(
+            np.isnan(self.limits.lower) | np.isnan(self.limits.upper),
+            lambda _: (
+                "the limit of quantification differs between rows and is not stated on this one, so simulated "
+                "values cannot be censored alike. Add an LLOQ or ULOQ column."
+            ),
+        )
+        return self.limits
+
+
+class Study(eqx.Module):
+    """Doses, sampling times, covariates and observations, as ``read_study`` returns them.
+
+    Every array of predictions or simulated values has one entry for each row of ``observations``.
+    """
+
+    design: Design = eqx.field(static=True)
+    dv: Float[Array | np.ndarray, " observation"]
+    """The observed values: the limit where censored, and all NaN in a design without DV."""
+    censored: Int[Array | np.ndarray, " observation"]
+    """-1 below the lower limit, 1 above the upper, and otherwise 0."""
+    values: dict[str, Any] = eqx.field(default_factory=dict)
+    """From ``with_values``."""
+
+    def __check_init__(self) -> None:
+        # Studies and results share these arrays.
+        for array in (self.dv, self.censored, *self.values.values()):
+            if isinstance(array, np.ndarray):
+                array.setflags(write=False)
+
+    @property
+    def subjects(self) -> pd.Index:
+        """The ID labels, in the order of every per-subject array."""
+        return self.design.subjects
+
+    @property
+    def observations(self) -> pd.DataFrame:
+        """The table that names each entry of the record axis."""
+        frame = self.design.observations.frame.reset_index(drop=True).assign(DV=np.array(self.dv))
+        return frame.assign(CENS=-np.asarray(self.censored, int)) if self.design.has_limits else frame
+
+    @property
+    def records(self) -> pd.DataFrame:
+        """All rows, doses included, indexed by line number or as the DataFrame was."""
+        table, observed = self.design.table, self.design.records.observed
+        columns = {"DV": np.asarray(self.dv)}
+        if self.design.has_limits:
+            censored = np.asarray(self.censored)
+            columns["CENS"] = -censored
+            columns |= {name: censored == side for name, side in FLAG_COLUMNS.items() if table.means(name)}
+        frame = table.frame.copy()
+        for name, values in columns.items():
+            column = table.numbers(name, rows=False, default=np.nan if name == "DV" else 0)
+            column[observed] = values
+            frame[name] = column
+        if table.answers:
+            frame.attrs[ANSWERS_KEY] = dict(table.answers)
+        return frame
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the source held that was not used, with its lines."""
+        return self.design.table.notes
+
+    def require_observations(self) -> None:
+        if np.isnan(np.asarray(self.dv)).any():
+            raise StudyError(f"{self.design.table.source} has no DV. Add observed values, or use with_observations.")
+
+    def with_observations(self, y: Float[ArrayLike, " observation"]) -> "Study":
+        """The same design with other observed values, censored at the study's limits. ``y`` may be traced.
+
+        A value is censored if it lies beyond a limit, not if it equals one.
+        """
+        values: Any = y if isinstance(y, jax.core.Tracer) else np.array(y, float)
+        if values.shape != self.dv.shape:
+            raise StudyError(
+                f"The study has {len(self.dv):,} observations, and the new values have shape {values.shape}."
+            )
+        return Study(self.design, *censor(values, self.design.known_limits()), self.values)
+
+    def with_values(self, values: Mapping[str, ArrayLike]) -> "Study":
+        """The same study with other dose amounts (AMT) or covariates, which may be traced, for the pure functions.
+
+        Each is one number, one for each subject, or one for each row of ``records``. Only rows that are doses take an
+        amount, and an infusion keeps the rate or the duration that its row states. The tables, and so ``where=`` and
+        ``by=``, keep the original values.
+        """
+        given, sizes = {}, ((), (len(self.subjects),), self.design.records.time.shape)
+        fixed = set(STANDARD) - {"AMT"}
+        if self.design.records.duration.any():
+            fixed.update(duration_columns(self.design.table))
+        for name, value in values.items():
+            self.design.table.column(name, "for with_values")
+            if canonical(name) in fixed:
+                raise StudyError(f"with_values takes AMT and covariates. To change {name}, read the changed records.")
+            value = value if isinstance(value, jax.Array) else np.array(value, float)
+            if value.shape not in sizes:
+                raise StudyError(
+                    f"{name} has shape {value.shape}. Give one number, {sizes[1][0]:,} or {sizes[2][0]:,}."
+                )
+            given[canonical(name)] = value
+        return Study(self.design, self.dv, self.censored, self.values | given)
+
+    def values_by_row(self) -> dict[str, Any]:
+        subject = self.design.records.subject
+        rows = {
+            name: 0 * subject if not x.ndim else slice(None) if len(x) == len(subject) else subject
+            for name, x in self.values.items()
+        }
+        return {name: x.reshape(-1)[rows[name]] for name, x in self.values.items()}
+
+    def __repr__(self) -> str:
+        design = self.design
+        doses = int(design.records.dose.sum() + design.records.additional.sum())
+        sizes = f"{len(design.subjects):,} subjects, {len(design.subject):,} observations, {doses:,} doses"
+        return "\n  ".join([f"Study from {design.table.source}: {sizes}", *self.notes])
+
+
+def censor(y: Any, limits: Limits) -> tuple[Any, Any]:
+    """Values held to their limits, and the side that each is censored on. Takes NumPy or JAX arrays."""
+    xp = y.__array_namespace__()
+    lower, upper = (xp.broadcast_to(xp.asarray(limit, dtype=y.dtype), y.shape) for limit in limits)
+    below, above = y < lower, y > upper
+    side = xp.where(below, np.int8(BELOW), xp.where(above, np.int8(ABOVE), np.int8(0)))
+    return xp.where(below, lower, xp.where(above, upper, y)), side

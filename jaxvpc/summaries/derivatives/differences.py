@@ -1,0 +1,192 @@
+"""Derivatives by central differences with one key, for expectations of something that jumps in the draws.
+
+Differentiating through the draws misses the subjects that a change carries across a jump. Two runs with the same
+draws differ by just those, and by the smooth change in all others.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, Key
+
+from jaxvpc._numerics.arrays import as_float, shape_of
+from jaxvpc.checks.smooth import Smooth
+from jaxvpc.engine.plan import Plan
+from jaxvpc.errors import ModelError
+from jaxvpc.model.model import Model
+from jaxvpc.model.refusal import nan_along
+from jaxvpc.simulation.simulate import Simulator
+from jaxvpc.simulation.targets import Target
+from jaxvpc.study.study import Study
+from jaxvpc.summaries.derivatives.steps import (
+    Roughness,
+    Vector,
+    choose_steps,
+    roughness,
+    shift_for,
+    without_derivatives,
+)
+
+T = TypeVar("T")
+MOST_NUMBERS = 2000
+
+
+class Inputs(NamedTuple):
+    """What an expectation may be differentiated in."""
+
+    model: Model
+    values: dict[str, Array]
+    """Those of ``Study.with_values``, as they were given: one dose for all subjects is one number to vary."""
+    target: Target
+
+    def simulator(self, study: Study, plan: Plan) -> Simulator:
+        changed = eqx.tree_at(lambda study: study.values, study, self.values)
+        return Simulator(self.model, plan.with_values(changed.values_by_row()), self.target, None)
+
+
+class Fixed(NamedTuple):
+    """What else it is made from."""
+
+    study: Study
+    plan: Plan
+    key: Key[Array, ""]
+
+
+Mean = Callable[[Inputs, Fixed], T]
+
+
+def central_differences(function: Callable[[Vector], T], at: Vector, steps: Vector) -> T:
+    """The slopes of ``function``, with the parameters on a new first axis. They are 0 where a step is NaN."""
+
+    def slope(index: Array) -> T:
+        usable = ~jnp.isnan(steps[index])
+        step = jnp.where(usable, steps[index], 0.0) * jax.nn.one_hot(index, len(at), dtype=at.dtype)
+        points = jnp.stack([at + step, at - step])
+        width = jnp.where(usable, lax.stop_gradient(points[0, index] - points[1, index]), jnp.inf)
+        return jax.tree.map(lambda x: (x[0] - x[1]) / width, lax.map(function, points))
+
+    return lax.map(slope, jnp.arange(len(at)))
+
+
+def with_derivatives(
+    mean: Callable[[Simulator, Key[Array, ""]], T],
+    form: Smooth | None,
+    study: Study,
+    simulator: Simulator,
+    key: Key[Array, ""],
+    count: int,
+) -> T:
+    """``mean(simulator, key)``, differentiated through the draws as far as that is right, and by differences beyond.
+
+    ``mean`` averages ``count`` replicates, and closes over no traced value.
+    """
+    simulator = as_float(simulator)
+    rough, refusal = roughness(form, simulator, key), simulator.refusal()
+    if rough is Roughness.SMOOTH:
+        return jax.tree.map(lambda x: x + refusal, mean(simulator, key))
+
+    def plain(inputs: Inputs, fixed: Fixed) -> T:
+        return mean(inputs.simulator(fixed.study, fixed.plan), fixed.key)
+
+    inputs = as_float(Inputs(simulator.model, dict(study.values), simulator.target))
+    fixed = without_derivatives(Fixed(study, simulator.plan, key))
+    # Higher derivatives need longer steps than the first, so they are added as a term of their own.
+    higher = _differenced(plain, form, count, order=2)
+
+    def missing(inputs: Inputs, fixed: Fixed) -> T:
+        return jax.tree.map(jnp.subtract, higher(inputs, fixed), plain(inputs, fixed))
+
+    if rough is Roughness.JUMPS:
+        values = _differenced(plain, form, count, order=1)(inputs, fixed)
+    else:
+        values = mean(simulator, key)
+    curvature = _from_second_order(higher if rough is Roughness.JUMPS else missing, values)(inputs, fixed)
+    return jax.tree.map(lambda x, y: x + y + refusal, values, curvature)
+
+
+class _Flat(NamedTuple):
+    """The inputs that have tangents, as one vector."""
+
+    at: Vector
+    change: Vector
+    inputs: Callable[[Vector], Inputs]
+
+
+def _flatten(inputs: Inputs, changes: Inputs) -> _Flat:
+    varied, held = eqx.partition(inputs, jax.tree.map(lambda _, x: x is not None, inputs, changes))
+    at, unravel = ravel_pytree(varied)
+    return _Flat(at, ravel_pytree(changes)[0], lambda x: eqx.combine(unravel(x), held))
+
+
+def _differenced(function: Mean[T], form: Smooth | None, count: int, *, order: int) -> Mean[T]:
+    """The same function, with differences for derivatives. With the steps for the first order, it has no others."""
+
+    @eqx.filter_custom_jvp
+    def value(inputs: Inputs, fixed: Fixed) -> T:
+        return function(inputs, fixed)
+
+    @value.def_jvp
+    def value_jvp(primals: tuple[Inputs, Fixed], tangents: tuple[Inputs, Fixed]) -> tuple[T, T]:
+        (inputs, fixed), changes = primals, tangents[0]
+        flat, constant = _flatten(inputs, changes), _flatten(without_derivatives(inputs), changes)
+        if len(flat.at) > MOST_NUMBERS:
+            raise ModelError(
+                f"The model or the statistic jumps, so each number that is differentiated takes two runs, and there "
+                f"are {len(flat.at):,}. Take at most {MOST_NUMBERS:,}, such as one factor on a whole column."
+            )
+
+        def simulator_at(x: Vector) -> Simulator:
+            return constant.inputs(x).simulator(fixed.study, fixed.plan)
+
+        shift = shift_for(jnp.asarray(float(count * fixed.plan.subjects)), order)
+        steps = choose_steps(form, simulator_at, constant.at, fixed.key, shift)
+        around, result = constant if order == 1 else flat, value(inputs, fixed)
+        slopes = central_differences(lambda x: value(around.inputs(x), fixed), around.at, steps)
+
+        def along(slopes: Float[Array, "parameter *cell"], cells: Float[Array, "*cell"]) -> Float[Array, "*cell"]:
+            # A cell with no value, or a run that failed, spoils only the derivatives that it belongs to.
+            slopes = slopes.reshape(len(steps), -1)
+            refused = jnp.isnan(steps)[:, None] | ~jnp.isfinite(slopes)
+            total = (jnp.where(refused, 0.0, slopes) * flat.change[:, None]).sum(axis=0)
+            return (total + jax.vmap(nan_along, in_axes=(None, 1))(flat.change, refused)).reshape(cells.shape)
+
+        return result, jax.tree.map(along, slopes, result)
+
+    return value
+
+
+def _from_second_order(function: Mean[T], like: T) -> Mean[T]:
+    """Zeros with a slope of zero, whose higher derivatives are those of ``function``. Only they ever call it."""
+    shapes = jax.tree.map(shape_of, like)
+
+    @eqx.filter_custom_jvp
+    def zeros(inputs: Inputs, fixed: Fixed) -> T:
+        return jax.tree.map(jnp.zeros_like, shapes)
+
+    @zeros.def_jvp
+    def zeros_jvp(primals: tuple[Inputs, Fixed], tangents: tuple[Inputs, Fixed]) -> tuple[T, T]:
+        change, which = _flatten(primals[0], tangents[0]).change, jax.tree.map(shape_of, tangents[0])
+
+        def true_slopes(inputs: Inputs, fixed: Fixed) -> T:
+            flat = _flatten(inputs, jax.tree.map(jnp.zeros_like, which))
+            slopes = jax.jacfwd(lambda x: function(flat.inputs(x), fixed))(flat.at)
+            return jax.tree.map(lambda x: jnp.where(jnp.isnan(x), 0.0, x), slopes)
+
+        @eqx.filter_custom_jvp
+        def slopes(inputs: Inputs, fixed: Fixed) -> T:
+            return jax.tree.map(lambda x: jnp.zeros((*x.shape, len(change))), shapes)
+
+        @slopes.def_jvp
+        def slopes_jvp(primals: tuple[Inputs, Fixed], tangents: tuple[Inputs, Fixed]) -> tuple[T, T]:
+            flat = _flatten(primals[0], tangents[0])
+            curvature = jax.jvp(lambda x: true_slopes(flat.inputs(x), primals[1]), (flat.at,), (flat.change,))[1]
+            return slopes(*primals), curvature
+
+        return zeros(*primals), jax.tree.map(lambda x: (x * change[None]).sum(axis=1), slopes(*primals))
+
+    return zeros

@@ -1,0 +1,236 @@
+"""Choose the steps of central differences, from a few pilot replicates.
+
+A step should move what it moves by a set fraction of its SD. A shorter one catches too few jumps, and a longer one
+is biased by the curvature of the expectation. So the step is measured on the thresholds and on the observations,
+and never on the parameter's own size, which says nothing of a logit near 0 or a probability near 1.
+"""
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy import special
+from jaxtyping import Array, Bool, Float, Key
+
+from jaxvpc._numerics.arrays import as_float, epsilon
+from jaxvpc.checks.smooth import Smooth, Spread, Tile, hold_draws
+from jaxvpc.model.predicted import Predicted
+from jaxvpc.simulation.simulate import Simulator, numbered
+from jaxvpc.simulation.targets import Conditional
+from jaxvpc.summaries.derivatives.jumps import (
+    MOST_REGIMES,
+    all_thresholds,
+    effect_thresholds,
+    is_discrete,
+    sample_thresholds,
+    subject_thresholds,
+)
+from jaxvpc.summaries.derivatives.thresholds import Kind, Threshold
+
+T = TypeVar("T")
+Vector = Float[Array, " parameter"]
+Draws = Float[Array, "replicate column"]
+
+_FIRST_PILOT = np.uint32(3 * 2**30)
+"""The pilot's replicates are numbered past those of any run, so they are independent of the ones that are averaged."""
+_SPREAD_REPLICATES = 32
+_PILOT_VALUES = 2**17
+_MOST_COLUMNS = 2048
+_STRETCH = 2.0
+"""Effects that are this many times as large reach thresholds that few subjects pass."""
+_LONGEST_SHIFT = 0.2
+_LEAST_CV = 0.3
+"""Observations that hardly vary are still smooth over this fraction of their size."""
+_MOST_HALVINGS = 24
+
+
+class _Pilot(NamedTuple):
+    signal: Tile
+    """Each observation; or its prediction, if it is discrete."""
+    log_likelihood: Tile | None
+    """Of the discrete ones."""
+    thresholds: list[Threshold]
+    tails: list[Threshold]
+    """Thresholds under stretched effects."""
+
+
+def without_derivatives(tree: T) -> T:
+    return jax.tree.map(lambda x: lax.stop_gradient(x) if eqx.is_inexact_array(x) else x, tree)
+
+
+def _replicates(simulator: Simulator, key: Key[Array, ""], size: int) -> tuple[Predicted, Tile]:
+    predicted, keys = simulator.predicted(*numbered(key, jnp.asarray(_FIRST_PILOT), size))
+    return predicted, predicted.sample(keys)
+
+
+def pilot_spread(form: Smooth, simulator: Simulator, key: Key[Array, ""]) -> Spread | None:
+    """What a count needs to know of all replicates. It has no derivative."""
+    if not form.counts:
+        return None
+    simulator = without_derivatives(simulator)
+    return form.spread(simulator, *_replicates(simulator, key, _SPREAD_REPLICATES))
+
+
+class Roughness(enum.Enum):
+    """Of a summary as a function of the draws."""
+
+    SMOOTH = enum.auto()
+    KINKS = enum.auto()
+    """Differentiating through the draws is right once, but not twice."""
+    JUMPS = enum.auto()
+
+
+def roughness(form: Smooth | None, simulator: Simulator, key: Key[Array, ""]) -> Roughness:
+    """That of the model and the statistic together. Only their code is read: nothing is solved."""
+    simulator = as_float(simulator)
+    model, plan, drawn = simulator.model, simulator.plan, not isinstance(simulator.target, Conditional)
+    # Weighting by the likelihood is right for any function of discrete outcomes.
+    form = None if is_discrete(model, plan) else form
+
+    def thresholds() -> list[Threshold]:
+        found = all_thresholds(model, plan, drawn) + (effect_thresholds(model.effects, key) if drawn else [])
+        return found + ([] if form is None else form.thresholds(simulator, None))
+
+    kinds = {threshold.kind for threshold in jax.eval_shape(thresholds)}
+    if kinds - {Kind.KINK}:
+        return Roughness.JUMPS
+    # A prediction bends where a dose that the model moves in time passes its sample.
+    bends = kinds or plan.blocks.clock is not None or (form is not None and form.has_kinks)
+    return Roughness.KINKS if bends else Roughness.SMOOTH
+
+
+def _model_thresholds(
+    simulator: Simulator, key: Key[Array, ""], of_subjects: int, of_samples: int
+) -> tuple[list[Threshold], list[Threshold]]:
+    """The thresholds, and the tails, with this many replicates for those of subjects and for those of samples."""
+    model, plan, drawn = simulator.model, simulator.plan, not isinstance(simulator.target, Conditional)
+    keys, indices = numbered(key, jnp.asarray(_FIRST_PILOT), of_subjects)
+    eta = {name: jnp.broadcast_to(x, (len(x), of_subjects)) for name, x in simulator.effects(keys, indices)[0].items()}
+    found = subject_thresholds(model, plan, eta, of_subjects, drawn)
+    stretched = {name: _STRETCH * x for name, x in eta.items()}
+    tails = subject_thresholds(model, plan, stretched, of_subjects, drawn) if found and drawn else []
+    found += sample_thresholds(model, plan, {name: x[:, :of_samples] for name, x in eta.items()}, of_samples, drawn)
+    if drawn:
+        found += jax.vmap(lambda key: effect_thresholds(model.effects, key))(keys)
+    return found, [x for x in tails if x.kind is Kind.AT_ZERO]
+
+
+def shift_for(draws: Array | np.ndarray, order: int) -> Float[Array, ""]:
+    """How many SDs a step should move things, for a first or a higher derivative of a mean over this many subjects.
+
+    A difference's bias falls as shift², and the noise of a first one as (draws × shift)^(-1/2). With these powers the
+    bias stays well below the noise, however many draws there are.
+    """
+    return jnp.minimum(draws ** (-1 / 4 if order == 1 else -1 / 6), _LONGEST_SHIFT)
+
+
+def choose_steps(
+    form: Smooth | None, simulator_at: Callable[[Vector], Simulator], at: Vector, key: Key[Array, ""], shift: Array
+) -> Vector:
+    """Each parameter's step to either side of ``at``, which moves things by about ``shift`` SDs.
+
+    It is NaN where there is no derivative: on the edge of the parameter's range, or on a jump that is not random.
+    """
+    plan = simulator_at(at).plan
+    size = int(np.clip(_PILOT_VALUES // len(plan.position), 32, 256))
+    of_subjects = int(np.clip(_PILOT_VALUES // min(plan.blocks.subject.size, MOST_REGIMES), size, 1024))
+    if plan.subjects > MOST_REGIMES:
+        of_subjects = size
+    noise = 16 * epsilon() + plan.features.tolerance
+
+    def signal(predicted: Predicted, y: Tile) -> Tile:
+        return jnp.where(predicted.discrete() & jnp.isfinite(y), predicted.value, y)
+
+    def pilot(x: Vector) -> _Pilot:
+        simulator = simulator_at(x)
+        predicted, y = _replicates(simulator, key, size)
+        thresholds, tails = _model_thresholds(simulator, key, of_subjects, size)
+        if form is not None:
+            thresholds += form.thresholds(simulator, (predicted, y))
+        thresholds = [x for x in thresholds if x.kind is not Kind.KINK]
+        log_likelihood = hold_draws(predicted, y, everywhere=False)[1]
+        return _Pilot(signal(predicted, y), log_likelihood, *jax.tree.map(_as_columns, (thresholds, tails)))
+
+    centre, slopes_along = jax.linearize(pilot, at)
+    scale = jnp.maximum(jnp.nanstd(centre.signal, axis=0), _LEAST_CV * jnp.nanmean(jnp.abs(centre.signal), axis=0))
+    gauges = [_gauge(x, 1.0) for x in centre.thresholds] + [_gauge(x, _STRETCH) for x in centre.tails]
+
+    def step_of(index: Array) -> Array:
+        direction, value = jax.nn.one_hot(index, len(at), dtype=at.dtype), at[index]
+        slopes = slopes_along(direction)
+        # Each rate is in SDs for a unit of the parameter.
+        rates = [jnp.sqrt(jnp.nanmean(slopes.signal**2, axis=0)) / scale]
+        rates += [gauge(x.value) for gauge, x in zip(gauges, slopes.thresholds + slopes.tails, strict=True)]
+        if slopes.log_likelihood is not None:
+            rates.append(jnp.sqrt(jnp.nanmean(slopes.log_likelihood**2, axis=0)))
+        rate = jnp.concatenate(rates)
+        rate = jnp.where(jnp.isfinite(rate), rate, 0.0).max()
+        # Only a parameter that the pilot never saw act falls back on its own size.
+        first = shift * jnp.where(rate > 0, 1 / rate, jnp.where(value == 0, 1.0, jnp.abs(value)))
+
+        def too_long(step: Array) -> Bool[Array, ""]:
+            def at_side(side: Array) -> Tile:
+                return signal(*_replicates(simulator_at(at + side * step * direction), key, size))
+
+            upper, lower = lax.map(at_side, jnp.array([1.0, -1.0]))
+            return _departs(centre.signal, step * slopes.signal, (upper - lower) / 2, scale, shift, noise)
+
+        least = jnp.maximum(first * 0.5**_MOST_HALVINGS, 128 * epsilon() * jnp.abs(value))
+        step = lax.while_loop(lambda step: (step > least) & too_long(step), lambda step: step / 2, first)
+        pairs = zip(centre.tails, slopes.tails, strict=True)
+        certain = jnp.array([_is_certain(x.value, slope.value) for x, slope in pairs], bool).any()
+        return jnp.where((step > least) & ~(certain & ((value == 0) | (value == 1))), step, jnp.nan)
+
+    return lax.map(step_of, jnp.arange(len(at)))
+
+
+def _as_columns(values: Float[Array, "replicate ..."]) -> Draws:
+    columns = values.reshape(len(values), -1)
+    return columns[:, :: -(-columns.shape[1] // _MOST_COLUMNS)]
+
+
+def _gauge(threshold: Threshold, stretch: float) -> Callable[[Draws], Float[Array, " column"]]:
+    """A function from a threshold's slopes to the rate at which it moves, in SDs."""
+    values = jnp.where(jnp.isfinite(threshold.value), threshold.value, jnp.nan)
+    near, size, sd = ~jnp.isnan(values), jnp.nanmean(jnp.abs(values), axis=0), jnp.nanstd(values, axis=0)
+    scale = jnp.where(sd > 128 * epsilon() * size, sd / stretch, size)
+    if threshold.kind is Kind.AT_ZERO:
+        # Only the draws near the jump matter: those within half an SD of it, on the scale of their normal scores.
+        count, half = near.sum(axis=0).astype(float), 0.5 / stretch
+        reach = jnp.maximum(special.ndtri(1 - 1.5 / count) - half, 0)
+        score = jnp.clip(special.ndtri((values < 0).sum(axis=0).astype(float) / count), -reach, reach)
+        ranks = special.ndtr(jnp.stack([score - half, score + half])) * (count[None] - 1)
+        low, high = jnp.take_along_axis(jnp.sort(values, axis=0), jnp.round(ranks).astype(int), axis=0)
+        near = (values >= low[None]) & (values <= high[None])
+        # A jump that is far from every draw allows a long step.
+        scale = jnp.maximum(jnp.where(high > low, high - low, scale), jnp.nanmin(jnp.abs(values), axis=0))
+    return functools.partial(_rate, near, scale)
+
+
+def _rate(near: Bool[Array, "replicate column"], scale: Float[Array, " column"], slopes: Draws) -> Array:
+    return jnp.nanmean(jnp.where(near, jnp.abs(slopes), jnp.nan), axis=0) / scale
+
+
+def _is_certain(gaps: Draws, slopes: Draws) -> Bool[Array, ""]:
+    """Whether no draw passes a threshold although the least change would make some, as at a probability of 0."""
+    one_sided = (gaps >= 0).all(axis=0) | (gaps <= 0).all(axis=0)
+    return (one_sided & (jnp.abs(gaps) < 1e-4 * jnp.abs(slopes)).any(axis=0)).any()
+
+
+def _departs(
+    centre: Tile, linear: Tile, actual: Tile, scale: Float[Array, " observation"], shift: Array, noise: float
+) -> Bool[Array, ""]:
+    """Whether a step's ``actual`` changes differ from the ``linear`` ones by more than a few random jumps explain."""
+    error, moving = jnp.abs(actual - linear) - noise * jnp.abs(centre), jnp.abs(linear) > 0
+    out_of_range = (jnp.isfinite(centre) & ~jnp.isfinite(actual)).any()
+    curved = 2 * (moving & (error > shift**2 / 8 * jnp.abs(linear))).sum() > moving.sum()
+    # Where most replicates of one record depart, the step has passed a jump or a kink that is not random.
+    shared = (2 * (error > shift / 50 * scale[None]).sum(axis=0) > len(error)).any()
+    # The two sides of an SD of 0 are alike, and there a difference of 0 is right.
+    return out_of_range | ((curved | shared) & (jnp.abs(actual) > 0).any())
