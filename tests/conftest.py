@@ -7,11 +7,10 @@ import jaxtyping
 import matplotlib
 import pytest
 
+from . import shapes
+
 # Shape annotations are checked at run time here, and only here.
-with jaxtyping.install_import_hook(
-    ["jaxvpc.pk.walk", "jaxvpc.pk.ordering", "jaxvpc.statistics", "jaxvpc.data.events", "jaxvpc.data.kmeans"],
-    "beartype.beartype",
-):
+with jaxtyping.install_import_hook("jaxvpc", f"{shapes.__name__}.check_shapes"):
     import jaxvpc  # noqa: F401
 
 jax.config.update("jax_enable_x64", True)
