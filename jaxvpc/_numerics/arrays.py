@@ -60,7 +60,7 @@ def as_float(tree: T) -> T:
     return jax.tree.map(convert, tree)
 
 
-def stored(tree: T) -> T:
+def materialise(tree: T) -> T:
     """Have XLA compute these values once and store them, where it would recompute them for each use."""
     return lax.optimization_barrier(tree)
 

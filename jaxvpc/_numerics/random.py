@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Key, UInt32
 
-from jaxvpc._numerics.arrays import float_dtype, stored
+from jaxvpc._numerics.arrays import float_dtype, materialise
 from jaxvpc._numerics.elementary import log, polynomial
 
 _THREEFRY = "threefry2x32"
@@ -43,7 +43,7 @@ def _threefry(words: UInt32[Array, "2"], counter: UInt32[Array, " count"]) -> UI
             )
         a, b = a + schedule[group % 3], b + (schedule[(group + 1) % 3] + np.uint32(group))
     # A select, unlike a stack, makes XLA produce both words in one pass.
-    return stored(jnp.where(jnp.array([[True, False]]), a[:, None], b[:, None]))
+    return materialise(jnp.where(jnp.array([[True, False]]), a[:, None], b[:, None]))
 
 
 def fold_in(key: Key[Array, ""], indices: UInt32[Array, " count"]) -> Key[Array, " count"]:
@@ -71,11 +71,11 @@ def standard_normal(key: Key[Array, ""], shape: tuple[int, ...]) -> Float[Array,
     """Box–Muller draws from 64 random bits a pair. Both precisions give the same draws, to rounding."""
     size, dtype = math.prod(shape), float_dtype()
     bits = _threefry(jax.random.key_data(as_threefry(key)), jnp.arange((size + 1) // 2, dtype=jnp.uint32))
-    radius = stored(jnp.sqrt(-2 * log((bits[:, 0].astype(dtype) + 0.5) * 2.0**-32)))
+    radius = materialise(jnp.sqrt(-2 * log((bits[:, 0].astype(dtype) + 0.5) * 2.0**-32)))
     # The angle is a signed fraction of a turn. Its cosine is a sine of at most a quarter turn either way.
     angle = lax.bitcast_convert_type(bits[None, :, 1] + np.array([[0], [2**30]], np.uint32), jnp.int32)
     folded = 0.5 - jnp.abs(angle.astype(dtype) + 0.5) * 2.0**-31
-    draws = stored(radius[None] * folded * polynomial(folded * folded, _SINE))
+    draws = materialise(radius[None] * folded * polynomial(folded * folded, _SINE))
     return draws.reshape(-1)[:size].reshape(shape)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxvpc._numerics.arrays import epsilon, lookup, stored
+from jaxvpc._numerics.arrays import epsilon, lookup, materialise
 from jaxvpc.engine.plan import Clock
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ class Order(NamedTuple):
     elapsed: Float[Array, "event lane replicate"]
 
     def arrange(self, fields: T) -> T:
-        return stored(lookup(stored(jax.tree.map(flatten, fields)), self.source))
+        return materialise(lookup(materialise(jax.tree.map(flatten, fields)), self.source))
 
     def places(self) -> Int[Array, "step replicate"]:
         """The inverse of ``source``."""
@@ -53,7 +53,7 @@ def _exchange(keyed: Keyed, first: int) -> Keyed:
     if stop == first:
         return keyed
     pairs = jax.tree.map(lambda x: x[first:stop].reshape(-1, 2, *x.shape[1:]), keyed)
-    swap = stored(jax.vmap(_descents)(pairs))
+    swap = materialise(jax.vmap(_descents)(pairs))
     return jax.tree.map(
         lambda x, pair: x.at[first:stop].set(jnp.where(swap, pair[:, ::-1], pair).reshape(-1, *x.shape[1:])),
         keyed,
@@ -65,7 +65,7 @@ def _sort(keyed: Keyed) -> Keyed:
     """A stable sort by the first two arrays. Most steps move a place or two, which exchanges do many times faster."""
     _, keyed = lax.while_loop(
         lambda state: (state[0] < _EXCHANGE_ROUNDS) & _descents(state[1]).any(),
-        lambda state: (state[0] + 1, _exchange(stored(_exchange(state[1], 0)), 1)),
+        lambda state: (state[0] + 1, _exchange(materialise(_exchange(state[1], 0)), 1)),
         (0, keyed),
     )
     return lax.cond(_descents(keyed).any(), lambda x: lax.sort(x, dimension=0, num_keys=2), lambda x: x, keyed)

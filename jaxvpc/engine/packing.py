@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from jaxvpc.engine.plan import Block, Clock, Doses, Features, Histories, Plan, Sample, Samples, Steps
+from jaxvpc.engine.plan import Clock, Doses, Features, Histories, LaneBlock, Plan, Sample, Samples, Steps
 from jaxvpc.engine.schedule import Schedule
 from jaxvpc.study.events import TIME_TOLERANCE
 from jaxvpc.study.table import starts
@@ -78,7 +78,7 @@ def fill_lanes(
 
 def pack(schedule: Schedule, width: int) -> Plan:
     """Pack into blocks of at most ``width`` lanes."""
-    events, needs, records = schedule.events, schedule.needs, schedule.records
+    events, requirements, records = schedule.events, schedule.requirements, schedule.records
     is_step, is_sample = events["step"].to_numpy(), events["sample"].to_numpy()
     steps, samples = events[is_step], events[is_sample]
     fresh = starts(steps["segment"].to_numpy())
@@ -123,7 +123,7 @@ def pack(schedule: Schedule, width: int) -> Plan:
             table(rows["limited"]),
             table(records.steady[rows["record"]] == 1, fill=True),
             table(records.amount[rows["record"]] == 0),
-            None if needs.closed else table(rows["time"]),
+            None if requirements.closed else table(rows["time"]),
         )
 
     time, regime = steps["time"].to_numpy(), steps["regime"].to_numpy()
@@ -138,7 +138,7 @@ def pack(schedule: Schedule, width: int) -> Plan:
     dosed = records.compartment[events["record"]] * (events["start"] | (events["history"] > 0)).to_numpy()
     infused = records.rate[events["record"]] != 0
     return Plan(
-        Block(
+        LaneBlock(
             subject=schedule.regime_subject[regimes.table].astype(np.int32),
             record=np.flatnonzero(starts(schedule.regime))[regimes.table].astype(np.int32),
             covariates={name: values[regimes.table] for name, values in schedule.regime_covariates.items()},
@@ -151,7 +151,7 @@ def pack(schedule: Schedule, width: int) -> Plan:
                 back=grid(steps["back"].astype(float)),
                 overlap=grid(steps["overlap"], fill=np.inf) if np.isfinite(steps["overlap"]).any() else None,
                 history=grid(history_slot, fill=-1),
-                time=None if needs.closed else grid(time),
+                time=None if requirements.closed else grid(time),
             ),
             clock=_clock(grid, steps, segment, lane, offset) if schedule.floating else None,
             histories=histories,
@@ -176,9 +176,9 @@ def pack(schedule: Schedule, width: int) -> Plan:
             changing=bool((starts(regime) & ~fresh).any()),
             chained=not steps["alone"].all(),
             floating=schedule.floating,
-            closed=needs.closed,
-            tolerance=needs.tolerance,
-            endpoints=needs.endpoints,
+            closed=requirements.closed,
+            tolerance=requirements.tolerance,
+            endpoints=requirements.endpoints,
         ),
     )
 

@@ -94,7 +94,7 @@ class Samples(NamedTuple):
     own: Sample
 
 
-class Block(NamedTuple):
+class LaneBlock(NamedTuple):
     subject: Int[Data, "..."]
     record: Int[Data, "..."]
     """Each regime's first."""
@@ -123,7 +123,7 @@ class Features(NamedTuple):
 
 
 class Plan(eqx.Module):
-    blocks: Block
+    blocks: LaneBlock
     position: Int[Data, " observation"]
     """Where each observation lies among the samples of all blocks."""
     endpoint: Int[Data, " observation"] | None

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 
 from jaxvpc._numerics.arrays import as_float, float_dtype, on_cpu, shape_of
 from jaxvpc.engine.compartments import compartment_names, stays_empty
-from jaxvpc.engine.needs import Needs
 from jaxvpc.engine.packing import pack
 from jaxvpc.engine.plan import Plan
+from jaxvpc.engine.requirements import Requirements
 from jaxvpc.engine.schedule import Schedule, make_schedule
 from jaxvpc.errors import ModelError, listing
 from jaxvpc.model.model import Model, by_endpoint, chosen_output, endpoints_of
@@ -72,20 +72,20 @@ def schedule_for(model: Model, study: Study) -> Schedule:
     design = study.design
     leaves, structure = jax.tree.flatten(model)
     shapes = tuple(shape_of(leaf) if eqx.is_array(leaf) else leaf for leaf in leaves)
-    needs = _needs(structure, shapes, design.columns, design.superposes, design.dosed, float_dtype())
+    requirements = _requirements(structure, shapes, design.columns, design.superposes, design.dosed, float_dtype())
     if study.values:
         replaced = tuple((name, x.shape == design.records.time.shape) for name, x in sorted(study.values.items()))
-        needs = dataclasses.replace(needs, replaced=replaced)
-    if needs not in design.prepared:
-        design.prepared[needs] = make_schedule(design, needs)
-    return design.prepared[needs]
+        requirements = dataclasses.replace(requirements, replaced=replaced)
+    if requirements not in design.prepared:
+        design.prepared[requirements] = make_schedule(design, requirements)
+    return design.prepared[requirements]
 
 
 def plan_for(model: Model, study: Study, replicates: int) -> Plan:
     """The schedule, packed for walking this many replicates at once."""
     schedule, design = schedule_for(model, study), study.design
     vector = min(max(_BLOCK_VALUES // schedule.longest, _LEAST_VECTOR), _MOST_VECTOR)
-    vector = vector if schedule.needs.closed or not schedule.needs.compartments else STEPPED_VECTOR
+    vector = vector if schedule.requirements.closed or not schedule.requirements.compartments else STEPPED_VECTOR
     width = max(vector // replicates, 1) if on_cpu() else len(design.subject)
     key = schedule, width, float_dtype()
     if key not in design.prepared:
@@ -95,9 +95,9 @@ def plan_for(model: Model, study: Study, replicates: int) -> Plan:
 
 
 @functools.lru_cache(maxsize=128)
-def _needs(
+def _requirements(
     tree: Any, shapes: tuple[Any, ...], columns: tuple[str, ...], superposed: bool, dosed: bool, _precision: Any
-) -> Needs:
+) -> Requirements:
     found = []
 
     def probe(model: Model) -> None:
@@ -119,7 +119,7 @@ def _needs(
         chosen_output(prediction, endpoints, jnp.zeros((), int))
         dosing = structure.dosing.items()
         found.append(
-            Needs(
+            Requirements(
                 covariates=tuple(sorted(name for name in reads if name == canonical(name))),
                 compartments=structure.compartments,
                 compartment_names=compartment_names(structure),

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxvpc._numerics.arrays import as_float, full_precision, is_concrete, lookup, stored
+from jaxvpc._numerics.arrays import as_float, full_precision, is_concrete, lookup, materialise
 from jaxvpc.engine.plan import Plan, Sample
 from jaxvpc.engine.planning import for_study, plan_for
 from jaxvpc.engine.walk import walk
@@ -90,7 +90,7 @@ def _read_samples(
         (eta, numbers), errors = effects, None
         structure = own(numbers).structure(eta, covariates)
         if model.error_varies or numbers is not None:
-            reading = stored(reading)
+            reading = materialise(reading)
             at_sample: Any = sample.covariates
             error = own(numbers).own_error(eta, {**covariates, **at_sample}, structure.state(reading.observed))
             errors = by_endpoint(error, endpoints)

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from jaxvpc.engine.needs import Needs, endpoint_index, suited_records
+from jaxvpc.engine.requirements import Requirements, endpoint_index, suited_records
 from jaxvpc.model.occasions import occasion_key
 from jaxvpc.study.endpoints import label_index
 from jaxvpc.study.events import MAX_DOSES, next_marked, repeat_index
@@ -35,7 +35,7 @@ class Schedule:
     regime_covariates: dict[str, Float[np.ndarray, " regime"]]
     floating: bool
     """The model's parameters move some steps in time, so their order is settled on the device."""
-    needs: Needs
+    requirements: Requirements
     endpoint: Int[np.ndarray, " observation"] | None
     sample_covariates: dict[str, Float[np.ndarray, " observation"]]
     records: Records
@@ -51,39 +51,41 @@ class Schedule:
         return int(self.events["step"].sum())
 
 
-def make_schedule(design: Design, needs: Needs) -> Schedule:
-    records = suited_records(design, needs)
-    covariates = {name: design.table.complete(name, "by the model") for name in needs.covariates}
-    for column, labels in needs.occasions:
+def make_schedule(design: Design, requirements: Requirements) -> Schedule:
+    records = suited_records(design, requirements)
+    covariates = {name: design.table.complete(name, "by the model") for name in requirements.covariates}
+    for column, labels in requirements.occasions:
         covariates[occasion_key(column)] = label_index(design.table, column, labels, "occasions").astype(float)
     changes = np.any([starts(values) for values in (records.subject, *covariates.values())], axis=0)
-    changes |= any(by_row for name, by_row in needs.replaced if name in covariates)
+    changes |= any(by_row for name, by_row in requirements.replaced if name in covariates)
     regime = np.cumsum(changes) - 1
 
-    timed = (records.amount > 0) & (needs.compartments > 0)
-    lagged = timed & needs.modifies("lag", records.compartment)
+    timed = (records.amount > 0) & (requirements.compartments > 0)
+    lagged = timed & requirements.modifies("lag", records.compartment)
     by_rate = (records.rate > 0) & (records.duration == 0)
-    stretched = by_rate & (needs.modifies("bioavailability", records.compartment) | ("AMT" in dict(needs.replaced)))
+    stretched = by_rate & (
+        requirements.modifies("bioavailability", records.compartment) | ("AMT" in dict(requirements.replaced))
+    )
     moving = lagged | (timed & ((records.rate < 0) | stretched))
     floating = bool(moving.any())
     duration = records.duration + records.amount / np.where(by_rate, records.rate, np.inf)
 
     events = _until_last_sample(_timeline(design, regime))
-    if not needs.compartments:
+    if not requirements.compartments:
         events = events[events["sample"]].assign(alone=True, segment=lambda table: np.arange(len(table)))
-    if needs.closed and not floating:
+    if requirements.closed and not floating:
         events = _fold_regular_doses(events, records, duration)
-    events = _add_late_starts(*_with_overlap(events, records, design.table, needs, duration, moving), lagged)
+    events = _add_late_starts(*_with_overlap(events, records, design.table, requirements, duration, moving), lagged)
     events = _add_infusion_ends(events, records, None if floating else duration)
     return Schedule(
-        _mark_steps(events, floating, needs.closed),
+        _mark_steps(events, floating, requirements.closed),
         regime,
         records.subject[changes],
         {name: values[changes] for name, values in covariates.items()},
         floating,
-        needs,
-        endpoint_index(design, needs),
-        {name: design.observations.complete(name, "by the residual error") for name in needs.sample_covariates},
+        requirements,
+        endpoint_index(design, requirements),
+        {name: design.observations.complete(name, "by the residual error") for name in requirements.sample_covariates},
         records,
     )
 
@@ -150,7 +152,7 @@ def _with_overlap(
     events: pd.DataFrame,
     records: Records,
     table: Table,
-    needs: Needs,
+    requirements: Requirements,
     duration: Float[np.ndarray, " record"],
     moving: Bool[np.ndarray, " record"],
 ) -> tuple[pd.DataFrame, Int[np.ndarray, " event"]]:
@@ -168,7 +170,7 @@ def _with_overlap(
     horizon = (events.groupby("segment")["time"].transform("max") - events["time"]).to_numpy()
     enough = np.floor(horizon / interval + 1e-3) + 1  # The margin is for a sample that ends an interval, to rounding.
     most = np.floor(2 * cycles) + DEFAULT_OVERLAP
-    for compartment, given in needs.overlap:
+    for compartment, given in requirements.overlap:
         most[records.compartment[record] == compartment] = given
     counts = np.where(moves, np.minimum(enough, most), np.maximum(np.ceil(cycles) - 1, 0))
     by_record = np.bincount(record, counts, len(records.time))

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PyTree, Shaped
 
-from jaxvpc._numerics.arrays import choose, lookup, stored
+from jaxvpc._numerics.arrays import choose, lookup, materialise
 from jaxvpc.engine.doses import remains, step_changes
 from jaxvpc.engine.ordering import flatten, order_steps
-from jaxvpc.engine.plan import Block, Features, Plan, Sample
+from jaxvpc.engine.plan import Features, LaneBlock, Plan, Sample
 from jaxvpc.pk.structure import Inputs, Reading, Structure, System, Values
 
 Build = Callable[[Any, dict[str, Array]], Structure]
@@ -40,7 +40,7 @@ def walk(
 ) -> PyTree[Shaped[Array, "slot replicate"]]:
     """Read each sample, for each column of effects. ``plan.position`` picks the observations from the rows."""
 
-    def read_block(block: Block) -> Any:
+    def read_block(block: LaneBlock) -> Any:
         own = lookup(effects, block.subject)
         reading = _walk_block(build, block, plan.features, own, replicates)
         samples = block.samples
@@ -63,12 +63,12 @@ def _each(function: Callable[[Any, Any], Any], varying: Any, shared: Any, shape:
     return jax.vmap(across, axis_size=shape[0])(varying, jax.tree.map(lambda x: x[:, 0], shared))
 
 
-def _walk_block(build: Build, block: Block, features: Features, effects: Any, replicates: int) -> Reading:
+def _walk_block(build: Build, block: LaneBlock, features: Features, effects: Any, replicates: int) -> Reading:
     def constants(effects: Any, covariates: Any) -> Any:
         structure = build(effects, covariates)
         return structure.system(), {number: dosing.modifiers() for number, dosing in structure.dosing.items()}
 
-    systems, modifiers = stored(_each(constants, effects, block.covariates, (len(block.subject), replicates)))
+    systems, modifiers = materialise(_each(constants, effects, block.covariates, (len(block.subject), replicates)))
     changes, given = step_changes(block.steps, block.histories, modifiers, features), block.steps
     steps = _Step(
         given.fresh,
@@ -93,7 +93,7 @@ def _walk_block(build: Build, block: Block, features: Features, effects: Any, re
 
     earlier = None
     if block.histories is not None:
-        earlier = stored(remains(lookup(systems, block.histories.regime), block.histories, modifiers, features))
+        earlier = materialise(remains(lookup(systems, block.histories.regime), block.histories, modifiers, features))
 
     def give(system: System, state: Any, boluses: Inputs, history: Any) -> Any:
         if block.histories is not None:
@@ -123,7 +123,7 @@ def _walk_block(build: Build, block: Block, features: Features, effects: Any, re
         _, visited = lax.scan(take_step, (empty(steps.fresh.shape[1]), flows), steps)
         state, rates = lookup(jax.tree.map(flatten, visited), anchor)
     else:
-        doses = stored(lookup(jax.tree.map(flatten, (steps.boluses, steps.history)), anchor))
+        doses = materialise(lookup(jax.tree.map(flatten, (steps.boluses, steps.history)), anchor))
         state, rates = give(systems, empty(len(anchor)), *doses), {}
     return lookup(systems, samples.regime).observe(state, samples.elapsed, rates)
 

@@ -67,12 +67,12 @@ def explain(model: Model, study: Study, subject: int, eta: dict[str, Any]) -> st
                 )
         if records.steady[rows].any() and values.get("cl") == 0:
             return f"For ID {label}, cl is 0, so there is no steady state."
-    if schedule.needs.tolerance:
+    if schedule.requirements.tolerance:
         everyone = {name: np.full(len(study.subjects), value) for name, value in eta.items()}
         statuses = np.asarray(predict_status(model, study, everyone))[study.design.subject == subject]
         for status in statuses[np.isin(statuses, list(_REMEDIES))][:1]:
             return f"For ID {label}, {_REMEDIES[status]}"
-    elif not schedule.needs.closed and records.steady[records.subject == subject].any():
+    elif not schedule.requirements.closed and records.steady[records.subject == subject].any():
         return (
             f"ID {label} may have no steady state: every compartment that fills needs a way out. If the model sets a "
             "lag or a duration, it may span more intervals than Dosing(overlap=) allows."

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Key, UInt32
 
-from jaxvpc._numerics.arrays import as_float, full_precision, in_batches, stored
+from jaxvpc._numerics.arrays import as_float, full_precision, in_batches, materialise
 from jaxvpc._numerics.random import as_key, fold_in, jax_fold_in
 from jaxvpc.engine.plan import Plan
 from jaxvpc.engine.planning import for_study, plan_for
@@ -78,11 +78,11 @@ class Simulator(eqx.Module):
         return jax.vmap(one, out_axes=(1, 0))(own, parameter_keys, indices)
 
     def _packed(self, keys: Keys, indices: Indices | None) -> Packed:
-        return predict_packed(self.model, self.plan, *stored(self.effects(keys, indices)))
+        return predict_packed(self.model, self.plan, *materialise(self.effects(keys, indices)))
 
     def data(self, keys: Keys, indices: Indices | None) -> Float[Array, "replicate observation"]:
         def observe(keys: Key[Array, " batch"], packed: Packed) -> Array:
-            return unpack(self.model, self.plan, packed).map(lambda x: stored(x.T)).sample(keys)
+            return unpack(self.model, self.plan, packed).map(lambda x: materialise(x.T)).sample(keys)
 
         return in_batches(observe, _streams(keys)[1], self._packed(keys, indices), values=len(self.plan.position))
 
@@ -90,4 +90,4 @@ class Simulator(eqx.Module):
         """Shaped (replicate, observation), with the keys from which ``data`` would sample them."""
         shape = len(keys), len(self.plan.position)
         predicted = unpack(self.model, self.plan, self._packed(keys, indices))
-        return predicted.map(lambda x: jnp.broadcast_to(stored(x.T), shape)), _streams(keys)[1]
+        return predicted.map(lambda x: jnp.broadcast_to(materialise(x.T), shape)), _streams(keys)[1]

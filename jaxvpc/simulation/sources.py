@@ -125,7 +125,7 @@ class Simulated(Source):
 
     def levels(self, observation: int) -> tuple[int, ...] | None:
         schedule = schedule_for(self.model, self.study)
-        levels = schedule.needs.levels
+        levels = schedule.requirements.levels
         return levels[0] if schedule.endpoint is None or len(levels) == 1 else levels[schedule.endpoint[observation]]
 
     def identified(self) -> tuple[Self, str | None]:

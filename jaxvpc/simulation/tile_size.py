@@ -9,6 +9,6 @@ from jaxvpc.study.study import Study
 
 def tile_for(model: Model, study: Study) -> int:
     schedule = schedule_for(model, study)
-    needs = schedule.needs
-    size = default_tile(max(len(study.dv), schedule.steps // 4, len(study.subjects) * needs.width // 16))
-    return min(size, STEPPED_VECTOR) if on_cpu() and needs.compartments and not needs.closed else size
+    requirements = schedule.requirements
+    size = default_tile(max(len(study.dv), schedule.steps // 4, len(study.subjects) * requirements.width // 16))
+    return min(size, STEPPED_VECTOR) if on_cpu() and requirements.compartments and not requirements.closed else size

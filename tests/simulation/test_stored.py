@@ -122,7 +122,7 @@ def test_the_digests_of_a_design_are_those_of_the_format():
         "SS": (0, 0),
         "CMT": (1, 1),
     }
-    assert digests_for(STUDY.design, schedule_for(MODEL, STUDY).needs) == {
+    assert digests_for(STUDY.design, schedule_for(MODEL, STUDY).requirements) == {
         "times of doses and resets": digest(*np.ravel(events)),
         **{f"doses' {name}": digest(*values) for name, values in doses.items()},
         "column WT": digest(70, 70, 80, 80, 60, 60),

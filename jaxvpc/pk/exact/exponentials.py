@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxvpc._numerics.arrays import stored
+from jaxvpc._numerics.arrays import materialise
 from jaxvpc._numerics.elementary import exp2, polynomial
 from jaxvpc.pk.structure import Values
 
@@ -42,8 +42,8 @@ def convolution(first: Values, second: Values | float, time: Values, left: Value
 def _convolution_jvp(primals: tuple[Values, ...], tangents: tuple[Values, ...]) -> tuple[Values, Values]:
     """The decays follow from the rates and the time, so their tangents are not needed."""
     first, second, time = primals[:3]
-    left, right = stored(primals[3:])
-    value, gap = stored(convolution(first, second, time, left, right)), first - second
+    left, right = materialise(primals[3:])
+    value, gap = materialise(convolution(first, second, time, left, right)), first - second
     near, _ = _series(gap * time)
     series = time * time * left * polynomial(jnp.where(near, gap * time, 0.0), _RELATIVE_EXPONENTIAL[1:])
     per_gap = 1 / jnp.where(near, 1.0, gap)

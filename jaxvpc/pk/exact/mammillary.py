@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxvpc._numerics.arrays import stored
+from jaxvpc._numerics.arrays import materialise
 from jaxvpc.pk.exact.exponentials import convolution, decay, filled, geometric_sum
 from jaxvpc.pk.structure import Inputs, Reading, State, System, Values
 
@@ -47,7 +47,7 @@ class Mammillary(System):
 
     def advance(self, state: State, elapsed: Values, rates: Inputs, start: Values | None) -> State:
         responses = self._responses(elapsed, infusing=bool(rates))
-        return self._apply(stored(responses) if len(state) > 1 else responses, state, rates)
+        return self._apply(materialise(responses) if len(state) > 1 else responses, state, rates)
 
     def observe(self, state: State, elapsed: Values | None, rates: Inputs) -> Reading:
         if elapsed is not None:
@@ -57,10 +57,10 @@ class Mammillary(System):
     def repeat(self, cycle: Callable[[State], State], interval: Values, count: Values) -> State:
         """Sum the geometric series of one cycle's remains."""
         endless = jnp.isinf(count)
-        once = stored(self._responses(interval, infusing=False))
-        whole = stored(self._responses(jnp.where(endless, 1.0, count) * interval, infusing=False))
+        once = materialise(self._responses(interval, infusing=False))
+        whole = materialise(self._responses(jnp.where(endless, 1.0, count) * interval, infusing=False))
         rates = (*([] if self.absorption is None else [self.absorption]), *self.rates)
-        sums = stored(
+        sums = materialise(
             [
                 geometric_sum(rate, interval, count, a.kept, b.kept)
                 for rate, a, b in zip(rates, once, whole, strict=True)
@@ -77,7 +77,7 @@ class Mammillary(System):
                 absorbed /= jnp.where(larger == 0, 1.0, larger)
             responses.append(_Response(total, None, absorbed))
         start = tuple(jnp.zeros_like(interval) for _ in self.initial())
-        return self._apply(stored(responses), stored(cycle(start)), {})
+        return self._apply(materialise(responses), materialise(cycle(start)), {})
 
     def _responses(self, time: Values, *, infusing: bool) -> list[_Response]:
         """The depot's response, if there is one, and then that of each disposition rate."""

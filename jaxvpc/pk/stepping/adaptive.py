@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
-from jaxvpc._numerics.arrays import as_one_kernel, epsilon, stored
+from jaxvpc._numerics.arrays import as_one_kernel, epsilon, materialise
 from jaxvpc.pk.solver import Status
 from jaxvpc.pk.stepping.field import Field, Lanes, Mode, Parameters, Vector
 from jaxvpc.pk.stepping.problem import Carried, Problem, Seeded, choose_lanes, values_of
@@ -144,7 +144,7 @@ def _run_round(problem: Problem, parameters: Seeded, elapsed: Lanes, stiff: bool
         floors = tuple(jnp.maximum(floor, elapsed * x) for floor, x in zip(floors, rounding, strict=True))
         sizes = tuple(jnp.maximum(size, elapsed * x / solver.relative) for size, x in zip(sizes, rounding, strict=True))
     control, active = progress.control, _pending(progress, elapsed, stiff)
-    floors, sizes, end = stored((floors, sizes, jnp.where(active, elapsed, progress.time)))
+    floors, sizes, end = materialise((floors, sizes, jnp.where(active, elapsed, progress.time)))
     _, carried, time, step, watch = _take_steps(
         problem, field, parameters, elapsed, stiff, progress, floors, sizes, end
     )
@@ -189,7 +189,7 @@ def _change_outcomes(
         step=jnp.where(sudden, jnp.minimum(control.step, _RESTART * elapsed), control.step),
         stiff=control.stiff if slides else jnp.where((mode.edge != 0).any(axis=0), 1.0, control.stiff),
     )
-    return field.holding(stored(mode)), progress._replace(carried=carried, control=control)
+    return field.holding(materialise(mode)), progress._replace(carried=carried, control=control)
 
 
 def _take_steps(
@@ -211,8 +211,8 @@ def _take_steps(
     if progress.aim is not None:
         y = values_of(progress.carried.y)
         errors = tuple(floor + 4 * epsilon() * jnp.abs(x) for floor, x in zip(floors, y, strict=True))
-        noise = stored(field.noise(given, progress.time, y, errors))
-        rounding = stored(rate_rounding(problem.field.holding(field.mode).jacobian(given, progress.time, y), y))
+        noise = materialise(field.noise(given, progress.time, y, errors))
+        rounding = materialise(rate_rounding(problem.field.holding(field.mode).jacobian(given, progress.time, y), y))
         gauges = field.gauges(given, progress.time, y)
         watch = locating.start_watch(gauges, field.switches.linear, progress.aim, end)
 
@@ -226,8 +226,8 @@ def _take_steps(
             nudge = locating.nudge(watch, time, length)
             aimed = locating.longest_step(watch, nudge) < length
             length = jnp.where(aimed, locating.longest_step(watch, nudge), length)
-        target = stored(jnp.where(time + length < stop, time + length, stop))
-        step, cut_short = stored(target - time), target == stop
+        target = materialise(jnp.where(time + length < stop, time + length, stop))
+        step, cut_short = materialise(target - time), target == stop
 
         def attempt(parameters: Parameters, carried: Carried) -> tuple[Carried, Vector]:
             # A rate may be infinite at the very moment of a dose, as in Weibull absorption with a shape below 1.
@@ -241,14 +241,14 @@ def _take_steps(
             return Carried(new, offset), error
 
         new, error = problem.carry(attempt, parameters, carried)
-        new = new._replace(y=stored(tuple(map(without_undershoot, carried.y, new.y, floors))))
+        new = new._replace(y=materialise(tuple(map(without_undershoot, carried.y, new.y, floors))))
         allowed = floors if watch is None else with_rounding(floors, rounding, step)
-        ratio = stored(error_ratio(carried.y, new.y, error, solver.relative, allowed, sizes))
+        ratio = materialise(error_ratio(carried.y, new.y, error, solver.relative, allowed, sizes))
         accept = (ratio <= 1) & (time < stop)
         factor = _SAFETY * _inverse_root(jnp.where(ratio < 1e12, ratio, 1e12), order)
         if watch is not None:
             states = values_of(carried.y), values_of(new.y)
-            gauges = watch.gauges, stored(field.gauges(given, target, states[1]))
+            gauges = watch.gauges, materialise(field.gauges(given, target, states[1]))
             doubtful = may_have_crossed(
                 field, given, time=time, step=step, elapsed=elapsed, states=states, gauges=gauges, noise=noise
             )
@@ -260,7 +260,7 @@ def _take_steps(
                 aimed=aimed,
                 accurate=accept,
                 nudge=nudge,
-                doubtful=stored(doubtful),
+                doubtful=materialise(doubtful),
                 noise=noise,
                 linear=field.switches.linear,
                 relative=solver.relative,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxvpc._numerics.arrays import stored
+from jaxvpc._numerics.arrays import materialise
 from jaxvpc.pk import tableaus
 from jaxvpc.pk.stepping.field import Field, Lanes, Parameters, Vector, finite
 
@@ -23,32 +23,32 @@ def _combine(weights: Sequence[float], stages: Sequence[Vector]) -> Vector:
 
 def verner(field: Field, parameters: Parameters, time: Lanes, y: Vector, step: Lanes) -> tuple[Vector, Vector]:
     """Explicit Runge–Kutta, of order 7."""
-    stages = [stored(field(parameters, time, y))]
+    stages = [materialise(field(parameters, time, y))]
 
     def moved(weights: Sequence[float]) -> Vector:
         return tuple(x + step * change for x, change in zip(y, _combine(weights, stages), strict=True))
 
     for share, weights in zip(tableaus.VERNER_TIMES, tableaus.VERNER_STAGES, strict=True):
-        stages.append(stored(field(parameters, time + share * step, moved(weights))))
+        stages.append(materialise(field(parameters, time + share * step, moved(weights))))
     return moved(tableaus.VERNER_WEIGHTS), tuple(step * x for x in _combine(tableaus.VERNER_ERROR, stages))
 
 
 def rodas(field: Field, parameters: Parameters, time: Lanes, y: Vector, step: Lanes) -> tuple[Vector, Vector]:
     """Rosenbrock, L-stable and of order 5."""
-    per_step = stored(1 / step)
+    per_step = materialise(1 / step)
     matrix = {place: -x for place, x in field.jacobian(parameters, time, y).items()}
     for i in range(len(y)):
         matrix[i, i] = per_step * (1 / tableaus.RODAS_GAMMA) + matrix.get((i, i), 0.0)
-    factors = stored(factorise(matrix, len(y)))
+    factors = materialise(factorise(matrix, len(y)))
     drift = None
     if field.timed:
         _, slopes = jax.jvp(lambda time: field(parameters, time, y), (time,), (step,))
-        drift = stored(tuple(map(finite, slopes)))
+        drift = materialise(tuple(map(finite, slopes)))
 
     def stage(slopes: Vector, weight: float) -> Vector:
         if drift is not None and weight:
             slopes = tuple(x + weight * change for x, change in zip(slopes, drift, strict=True))
-        return stored(substitute(factors, slopes))
+        return materialise(substitute(factors, slopes))
 
     stages, point = [stage(field(parameters, time, y), tableaus.RODAS_GAMMA)], y
     for share, weight, weights, coupling in zip(

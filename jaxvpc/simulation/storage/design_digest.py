@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxvpc.engine.needs import Needs
+from jaxvpc.engine.requirements import Requirements
 from jaxvpc.study.study import Design
 from jaxvpc.study.table import Table
 
@@ -19,10 +19,14 @@ _BITS = 40
 """Of each number, about 12 digits. A trip through a text file may change the last of the 53."""
 
 
-def digests_for(design: Design, needs: Needs) -> dict[str, str]:
+def digests_for(design: Design, requirements: Requirements) -> dict[str, str]:
     """Of the doses, if the model takes any, and of the columns that it reads."""
-    columns = {*needs.covariates, *needs.sample_covariates, *(column for column, _ in needs.occasions)}
-    return (_of_doses(design) if needs.compartments else {}) | _of_columns(design, columns)
+    columns = {
+        *requirements.covariates,
+        *requirements.sample_covariates,
+        *(column for column, _ in requirements.occasions),
+    }
+    return (_of_doses(design) if requirements.compartments else {}) | _of_columns(design, columns)
 
 
 def differences(design: Design, digests: Mapping[str, str]) -> list[str]:

@@ -69,7 +69,7 @@ class Writer:
 
 def open_for_writing(folder: Path, source: Simulated, run: str | None) -> Writer:
     """Start the folder, or make sure that it holds this run, whose hash is ``run``."""
-    design = digests_for(source.study.design, schedule_for(source.model, source.study).needs)
+    design = digests_for(source.study.design, schedule_for(source.model, source.study).requirements)
     about = About(FORMAT, run, source.label, source.fitted, source.endpoint, design)
     writer = Writer(folder, about, _keys(source.study, source.endpoint), source.size)
     # Listed before the index is looked for, which another job of this run writes before any part.

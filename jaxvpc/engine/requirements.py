@@ -15,7 +15,7 @@ from jaxvpc.study.table import Table
 
 
 @dataclass(frozen=True)
-class Needs:
+class Requirements:
     """What a model asks of a design."""
 
     covariates: tuple[str, ...]
@@ -48,15 +48,17 @@ class Needs:
         return np.isin(compartment, [number for field, number in self.modifiers if field == name])
 
 
-def endpoint_index(design: Design, needs: Needs) -> Int[np.ndarray, " observation"] | None:
+def endpoint_index(design: Design, requirements: Requirements) -> Int[np.ndarray, " observation"] | None:
     """Each observation's place among the model's endpoints; None if it has one for all."""
     samples = design.observations
-    if needs.endpoint_column not in (None, design.endpoint) and design.inferred.any():
-        _require_own_limits(design, str(needs.endpoint_column))
-    column = needs.endpoint_column or ("CMT" if "CMT" in samples.frame and "DVID" not in samples.frame else "DVID")
-    if needs.endpoints:
-        return label_index(samples, column, needs.endpoints, "endpoints")
-    if design.endpoint is not None and needs.endpoint_column is None:
+    if requirements.endpoint_column not in (None, design.endpoint) and design.inferred.any():
+        _require_own_limits(design, str(requirements.endpoint_column))
+    column = requirements.endpoint_column or (
+        "CMT" if "CMT" in samples.frame and "DVID" not in samples.frame else "DVID"
+    )
+    if requirements.endpoints:
+        return label_index(samples, column, requirements.endpoints, "endpoints")
+    if design.endpoint is not None and requirements.endpoint_column is None:
         labels = samples.frame[column]
         named = labels.notna() & (labels != 0)
         distinct = labels[named].unique()
@@ -85,27 +87,27 @@ def _require_own_limits(design: Design, column: str) -> None:
         )
 
 
-def suited_records(design: Design, needs: Needs) -> Records:
+def suited_records(design: Design, requirements: Requirements) -> Records:
     """The records, with the model's number for each compartment that they name. Raises if it cannot take the doses."""
-    if not needs.compartments:
+    if not requirements.compartments:
         return design.records
-    if needs.needs_doses:
+    if requirements.needs_doses:
         raise StudyError(
             f"{design.table.source} has no dose, and nothing else fills the model's compartments. If a column holds "
             f'the doses, pass columns={{"AMT": "its name"}}; the columns are {listing(design.columns, 40)}. '
             "For placebo, give a row EVID 1 and AMT 0."
         )
     design.require_order()
-    records = _with_numbered_compartments(design.table, design.records, needs)
-    _check_doses(design.table, records, needs)
+    records = _with_numbered_compartments(design.table, design.records, requirements)
+    _check_doses(design.table, records, requirements)
     return records
 
 
-def _with_numbered_compartments(table: Table, records: Records, needs: Needs) -> Records:
+def _with_numbered_compartments(table: Table, records: Records, requirements: Requirements) -> Records:
     named = records.dose & (records.compartment == 0)
     if not named.any():
         return records
-    exact = dict(needs.compartment_names)
+    exact = dict(requirements.compartment_names)
     lower = [name.lower() for name in exact]
     any_case = {name.lower(): number for name, number in exact.items() if lower.count(name.lower()) == 1}
     names = table.text("CMT")
@@ -120,25 +122,25 @@ def _with_numbered_compartments(table: Table, records: Records, needs: Needs) ->
     return replace(records, compartment=np.where(named, numbers, records.compartment).astype(int))
 
 
-def _check_doses(table: Table, records: Records, needs: Needs) -> None:
+def _check_doses(table: Table, records: Records, requirements: Requirements) -> None:
     compartment = records.compartment
     table.refuse(
-        (records.steady == 2) & (not needs.additive),
+        (records.steady == 2) & (not requirements.additive),
         lambda _: (
             "SS 2 adds one steady state to another, which holds for linear models alone. "
             "Write out the doses with ADDL until they reach steady state."
         ),
     )
     table.refuse(
-        compartment > needs.compartments,
+        compartment > requirements.compartments,
         lambda i: (
-            f"the dose goes into compartment {compartment[i]}, and the model has {needs.compartments}. "
-            + "With ka= compartment 1 is the depot and 2 is central; without it 1 is central." * needs.closed
+            f"the dose goes into compartment {compartment[i]}, and the model has {requirements.compartments}. "
+            + "With ka= compartment 1 is the depot and 2 is central; without it 1 is central." * requirements.closed
         ),
     )
     for code, name in ((MODELLED_RATE, "rate"), (MODELLED_DURATION, "duration")):
         table.refuse(
-            (records.rate == code) & ~needs.modifies(name, compartment),
+            (records.rate == code) & ~requirements.modifies(name, compartment),
             lambda i, code=code, name=name: (  # type: ignore[misc]
                 f"RATE is {code}, which leaves the {name} to the model, and the model gives none. "
                 f"Add dosing={{{compartment[i]}: Dosing({name}=...)}}."
