@@ -22,7 +22,7 @@ from jaxvpc._numerics.segments import sum_within
 from jaxvpc.checks.statistics import Count, CountPast, Custom, Mean, Quantile, Statistic
 from jaxvpc.checks.vpc.plan import VPCPlan
 from jaxvpc.engine.prediction import predict_columns
-from jaxvpc.inference.implicit import settled
+from jaxvpc.inference.implicit import implicit_solution
 from jaxvpc.inference.modes import find_modes
 from jaxvpc.inference.posterior import Posterior
 from jaxvpc.model.predicted import Predicted
@@ -241,7 +241,7 @@ class OfStatistic(Smooth):
             posterior = Posterior(model, plan, self.subject, y.T, None if side is None else side.T)
             start = jnp.zeros((len(model.effects.names), plan.subjects, len(y)))
             u = find_modes(posterior.constant(), start, jnp.ones(1, bool)).u
-            eta = posterior.effects(settled(posterior.without_impossible(u), u))
+            eta = posterior.effects(implicit_solution(posterior.without_impossible(u), u))
             predicted = predict_columns(model, plan, eta).map(lambda x: x.T)
         usable = jnp.isfinite(lax.stop_gradient(predicted).standardise(lax.stop_gradient(y)))
         usable = usable if side is None else usable & (side == 0)

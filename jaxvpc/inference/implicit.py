@@ -8,27 +8,27 @@ from jaxtyping import Array, Float
 
 from jaxvpc._numerics.matrices import cholesky, solve_positive
 from jaxvpc.engine.prediction import slopes_along
-from jaxvpc.inference.posterior import Posterior, Units
+from jaxvpc.inference.posterior import PerEffect, Posterior
 
 
-def _gradient(posterior: Posterior, u: Units) -> Units:
+def _gradient(posterior: Posterior, u: PerEffect) -> PerEffect:
     return slopes_along(posterior.cost, u, jnp.eye(len(u)))[1]
 
 
-def curvature(posterior: Posterior, u: Units) -> Float[Array, "effect effect subject replicate"]:
+def curvature(posterior: Posterior, u: PerEffect) -> Float[Array, "effect effect subject replicate"]:
     """The exact Hessian of the negative log-posterior."""
     return slopes_along(lambda u: (_gradient(posterior, u), None), u, jnp.eye(len(u)))[1]
 
 
 @eqx.filter_custom_jvp
-def settled(posterior: Posterior, u: Units) -> Units:
+def implicit_solution(posterior: Posterior, u: PerEffect) -> PerEffect:
     """``u``, which is a mode, as a function of the model and the data."""
     return u
 
 
-@settled.def_jvp
-def _settled_jvp(primals: Any, tangents: Any) -> tuple[Units, Units]:
-    posterior, u = primals[0], settled(*primals)
+@implicit_solution.def_jvp
+def _implicit_solution_jvp(primals: Any, tangents: Any) -> tuple[PerEffect, PerEffect]:
+    posterior, u = primals[0], implicit_solution(*primals)
     _, push = eqx.filter_jvp(lambda posterior: _gradient(posterior, u), (posterior,), (tangents[0],))
     if push is None:
         return u, jnp.zeros_like(u)

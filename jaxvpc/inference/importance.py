@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int, Key, PyTree
 from jaxvpc._numerics.arrays import epsilon
 from jaxvpc._numerics.matrices import cholesky, outer, product, solve_lower
 from jaxvpc.inference.mixture import WIDENING, Mixture
-from jaxvpc.inference.posterior import Posterior, Subjects, Units
+from jaxvpc.inference.posterior import PerEffect, PerSubject, Posterior
 from jaxvpc.model import student
 
 _PROPOSAL_DF = 5.0
@@ -26,7 +26,7 @@ _PILOT_ROUNDS, _PILOT_SAMPLES = 4, 400
 _FIRST_SD = 0.25
 """How far past the highest mode the first pilot looks, in SDs of the effects."""
 
-Covariance = Float[Array, "effect effect subject 1"]
+_SubjectMatrix = Float[Array, "effect effect subject 1"]
 
 
 class ImportanceSample(NamedTuple):
@@ -57,7 +57,7 @@ def weigh_samples(posterior: Posterior, modes: Mixture, key: Key[Array, ""], sam
 
 def _sample(
     posterior: Posterior, mixture: Mixture, key: Key[Array, ""], samples: int
-) -> tuple[Units, Subjects, Int[Array, "subject replicate"]]:
+) -> tuple[PerEffect, PerSubject, Int[Array, "subject replicate"]]:
     """The samples, their log-weights, and the slot of the mixture that each came from.
 
     The first slot takes every other sample, and the modes take the rest in turn. Shares that followed their masses
@@ -75,32 +75,36 @@ def _sample(
 
 
 @eqx.filter_custom_jvp
-def _log_joint(posterior: Posterior, u: Units, peak: Units) -> Subjects:
+def _log_joint(posterior: Posterior, u: PerEffect, peak: PerEffect) -> PerSubject:
     cost, impossible = posterior.cost(u)
     return jnp.where(impossible > 0, -jnp.inf, -cost)
 
 
 @_log_joint.def_jvp
-def _log_joint_jvp(primals: tuple[Posterior, Units, Units], tangents: PyTree) -> tuple[Subjects, Subjects]:
+def _log_joint_jvp(primals: tuple[Posterior, PerEffect, PerEffect], tangents: PyTree) -> tuple[PerSubject, PerSubject]:
     """A sample with no weight is moved to the peak, since a failed prediction would make the whole gradient NaN."""
     value, peak = _log_joint(*primals), primals[2]
     counts = jnp.isfinite(value)
 
-    def cost(posterior: Posterior, u: Units) -> Subjects:
+    def cost(posterior: Posterior, u: PerEffect) -> PerSubject:
         return posterior.cost(jnp.where(counts[None], u, peak))[0]
 
     _, slope = eqx.filter_jvp(cost, primals[:2], tangents[:2])
     return value, jnp.zeros_like(value) if slope is None else jnp.where(counts, -slope, 0.0)
 
 
-def _fit_posterior(posterior: Posterior, modes: Mixture, keys: Key[Array, " round"]) -> tuple[Units, Covariance]:
+def _fit_posterior(
+    posterior: Posterior, modes: Mixture, keys: Key[Array, " round"]
+) -> tuple[PerEffect, _SubjectMatrix]:
     """The posterior's mean and covariance, each round sampling from the last one's. Smooth in the parameters."""
     peak, size = modes.centre[..., :1], len(modes.centre)
     inverse = _inverse(modes.factor[..., :1])
     laplace = product(inverse.swapaxes(0, 1), inverse)
 
     @jax.checkpoint
-    def refit(last: tuple[Units, Covariance], key: Key[Array, ""]) -> tuple[tuple[Units, Covariance], None]:
+    def refit(
+        last: tuple[PerEffect, _SubjectMatrix], key: Key[Array, ""]
+    ) -> tuple[tuple[PerEffect, _SubjectMatrix], None]:
         u, log_weights, _ = _sample(posterior, _with_component(modes, *last), key, _PILOT_SAMPLES)
         weights = jax.nn.softmax(jnp.where(jnp.isfinite(log_weights), log_weights, -1e30), axis=1)
         # The Laplace approximation counts as a few samples more, so that one heavy weight cannot collapse the fit.
@@ -113,7 +117,7 @@ def _fit_posterior(posterior: Posterior, modes: Mixture, keys: Key[Array, " roun
     return lax.scan(refit, (peak, laplace + _FIRST_SD**2 * jnp.eye(size)[..., None, None]), keys)[0]
 
 
-def _with_component(modes: Mixture, mean: Units, covariance: Covariance) -> Mixture:
+def _with_component(modes: Mixture, mean: PerEffect, covariance: _SubjectMatrix) -> Mixture:
     """The modes, after a first slot with these moments."""
     # Rounding must not make a thin posterior's covariance indefinite.
     covariance *= 1 + 32 * len(mean) * epsilon() * jnp.eye(len(mean))[..., None, None]
@@ -123,5 +127,5 @@ def _with_component(modes: Mixture, mean: Units, covariance: Covariance) -> Mixt
     return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=-1), first, modes)
 
 
-def _inverse(lower: Covariance) -> Covariance:
+def _inverse(lower: _SubjectMatrix) -> _SubjectMatrix:
     return solve_lower(lower[:, :, None], jnp.broadcast_to(jnp.eye(len(lower))[..., None, None], lower.shape))

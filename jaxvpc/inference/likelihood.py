@@ -17,7 +17,7 @@ from jaxvpc.engine.plan import Plan
 from jaxvpc.engine.planning import for_study, plan_for
 from jaxvpc.engine.prediction import EtaLike, align_effects, evaluate
 from jaxvpc.errors import ModelError, require_choice, require_count
-from jaxvpc.inference.implicit import curvature, settled
+from jaxvpc.inference.implicit import curvature, implicit_solution
 from jaxvpc.inference.importance import ImportanceSample, weigh_samples
 from jaxvpc.inference.mixture import MOST_MODES, distinct_modes, wide_starts
 from jaxvpc.inference.modes import search_from, usual_starts
@@ -27,7 +27,7 @@ from jaxvpc.model.predicted import Predicted
 from jaxvpc.model.refusal import refuse_singular
 from jaxvpc.study.study import Study
 
-Method = Literal["foce", "laplace", "importance"]
+Approximation = Literal["foce", "laplace", "importance"]
 
 
 def log_likelihood(model: Model, study: Study, eta: EtaLike | None = None) -> Float[Array, " observation"]:
@@ -59,7 +59,7 @@ def effects_log_density(model: Model, study: Study, eta: EtaLike) -> Float[Array
 
 
 def marginal_log_likelihood(
-    model: Model, study: Study, *, method: Method = "foce", key: Array | None = None, samples: int = 1000
+    model: Model, study: Study, *, method: Approximation = "foce", key: Array | None = None, samples: int = 1000
 ) -> Float[Array, " subject"]:
     """Each subject's log p(y), with the effects integrated out. Derivatives pass through the posterior modes.
 
@@ -70,7 +70,7 @@ def marginal_log_likelihood(
             ``"importance"`` is ``importance_sample``, which converges on the true value.
         key, samples: For importance sampling.
     """
-    require_choice("method", method, get_args(Method))
+    require_choice("method", method, get_args(Approximation))
     model = for_study(model, study)
     if not model.effects.names:
         return jax.ops.segment_sum(log_likelihood(model, study), study.design.subject, len(study.subjects))
@@ -81,12 +81,12 @@ def marginal_log_likelihood(
 
 
 @eqx.filter_jit
-def _marginal(posterior: Posterior, for_search: Plan, starts: np.ndarray, method: Method) -> Array:
+def _marginal(posterior: Posterior, for_search: Plan, starts: np.ndarray, method: Approximation) -> Array:
     posterior = as_float(posterior)
     search = dataclasses.replace(posterior, plan=for_search)
     modes, _ = search_from(search.constant(), jnp.asarray(starts, float))
     posterior = posterior.without_impossible(modes.u)
-    u = settled(posterior, modes.u)
+    u = implicit_solution(posterior, modes.u)
     if method == "laplace":
         cost, information = posterior.cost(u)[0], curvature(posterior, u)
     else:
@@ -119,7 +119,7 @@ def _importance(
     best, ends = search_from(dataclasses.replace(posterior, plan=for_search).constant(), jnp.asarray(starts, float))
     mixture, posterior = distinct_modes(ends), posterior.without_impossible(best.u)
     # The proposal follows the parameters, which keeps the derivative's Monte Carlo error small.
-    centre = settled(posterior, mixture.centre)
+    centre = implicit_solution(posterior, mixture.centre)
     factor = cholesky(posterior.local(centre, posterior.terms)[0].information)
     mixture = mixture._replace(centre=centre, factor=factor)
     result = weigh_samples(dataclasses.replace(posterior, plan=for_samples), mixture, key, samples)

@@ -12,8 +12,8 @@ from jaxtyping import Array, Bool, Float, Int, Key
 from jaxvpc._numerics.matrices import cholesky, dot, solve_lower, solve_upper, times
 from jaxvpc._numerics.random import fold_in, standard_normal
 from jaxvpc.inference.mixture import WIDENING, Mixture
-from jaxvpc.inference.modes import choose
-from jaxvpc.inference.posterior import Posterior, Subjects, Units
+from jaxvpc.inference.modes import choose_columns
+from jaxvpc.inference.posterior import PerEffect, PerSubject, Posterior
 
 STEPS = 300
 """Its first third is left out of the measures of mixing."""
@@ -25,22 +25,22 @@ _LONGEST_STRIDE, _STRIDE_RANGE = 1.5, 10.0
 
 
 class Chains(NamedTuple):
-    u: Units
+    u: PerEffect
     """Where each chain is. NaN if it found no finite point."""
-    accepted: Subjects
-    mode_changes: Subjects
+    accepted: PerSubject
+    mode_changes: PerSubject
     sums: Float[Array, "power half effect subject replicate"]
     """Of the distance from the highest mode and of its square, over the second and the last third of the steps."""
 
 
 class _Point(NamedTuple):
-    u: Units
-    cost: Subjects
-    impossible: Subjects
-    log_proposal: Subjects
+    u: PerEffect
+    cost: PerSubject
+    impossible: PerSubject
+    log_proposal: PerSubject
     """Under the mixture."""
     mode: Int[Array, "subject replicate"]
-    newton: Units
+    newton: PerEffect
     factor: Float[Array, "effect effect subject replicate"]
     """The scoring step from here, and the information's Cholesky factor. Empty unless the chain is thorough."""
 
@@ -69,13 +69,13 @@ def metropolis(
     turns = jnp.array(_THOROUGH_TURNS if thorough else _TURNS, jnp.int32)
     unused = [jnp.zeros((0, subjects, len(keys)))] * 2
 
-    def normals(index: Array, rows: int) -> Units:
+    def normals(index: Array, rows: int) -> PerEffect:
         return jax.vmap(lambda key: standard_normal(fold_in(key, index[None])[0], (rows, subjects)), out_axes=2)(keys)
 
-    def log_standard(z: Units) -> Subjects:
+    def log_standard(z: PerEffect) -> PerSubject:
         return -(_TAIL_DF + size) / 2 * jnp.log1p(dot(z, z) / _TAIL_DF) if thorough else -dot(z, z) / 2
 
-    def evaluate(u: Units) -> _Point:
+    def evaluate(u: PerEffect) -> _Point:
         if not thorough:
             return _Point(u, *posterior.cost(u), *mixture.log_density(u, log_standard), *unused)
         local, _ = posterior.local(u, posterior.terms)
@@ -120,7 +120,7 @@ def metropolis(
         here, chains = state
         there, accept = propose(index, here)
         changed = accept & (there.mode != here.mode) & (index > 0)
-        here = choose(accept, there, here)
+        here = choose_columns(accept, there, here)
         third, distance = 3 * index // length, here.u - mixture.centre[..., :1]
         counted = jnp.stack([third == 1, third == 2])[None, :, None]
         sums = chains.sums + jnp.where(counted, jnp.stack([distance, distance**2])[:, None], 0.0)
@@ -139,11 +139,11 @@ def metropolis(
     return chains._replace(u=jnp.where(chains.accepted[None] > 0, end.u, jnp.nan))
 
 
-def _drifted(point: _Point, stride: Float[Array, "1 subject replicate"]) -> Units:
+def _drifted(point: _Point, stride: Float[Array, "1 subject replicate"]) -> PerEffect:
     return point.u + stride**2 / 2 * point.newton
 
 
-def _log_walk(start: _Point, end: _Point, stride: Float[Array, "1 subject replicate"]) -> Subjects:
+def _log_walk(start: _Point, end: _Point, stride: Float[Array, "1 subject replicate"]) -> PerSubject:
     """The log-density of a Langevin step, but for a constant."""
     z = times(start.factor.swapaxes(0, 1), end.u - _drifted(start, stride)) / stride
     return sum(jnp.log(start.factor[i, i]) for i in range(len(z))) - dot(z, z) / 2

@@ -14,8 +14,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxvpc._numerics.matrices import cholesky, dot, solve_upper, times
-from jaxvpc.inference.modes import Ends, take_columns, usual_starts
-from jaxvpc.inference.posterior import Subjects, Units
+from jaxvpc.inference.modes import Ends, take_starts, usual_starts
+from jaxvpc.inference.posterior import PerEffect, PerSubject
 
 MOST_MODES = 8
 WIDENING = 1.3
@@ -40,22 +40,26 @@ class Mixture(NamedTuple):
         """For ``lax.scan``, which keeps memory from growing with the modes. Each has one column."""
         return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0)[..., None], self)
 
-    def offsets(self, z: Units, mode: Int[Array, "subject replicate"]) -> tuple[Units, Units]:
+    def offsets(self, z: PerEffect, mode: Int[Array, "subject replicate"]) -> tuple[PerEffect, PerEffect]:
         """The centre of each chosen mode, and standard draws shaped like its Laplace approximation."""
 
         @jax.checkpoint
-        def choose(chosen: tuple[Units, Units], one: tuple[Array, Mixture]) -> tuple[tuple[Units, Units], None]:
+        def choose(
+            chosen: tuple[PerEffect, PerEffect], one: tuple[Array, Mixture]
+        ) -> tuple[tuple[PerEffect, PerEffect], None]:
             index, part = one
             own = part.centre, solve_upper(part.factor, z)
             return jax.tree.map(lambda new, old: jnp.where((mode == index)[None], new, old), own, chosen), None
 
         return lax.scan(choose, (z, z), (jnp.arange(self.share.shape[1], dtype=mode.dtype), self._in_turn()))[0]
 
-    def log_density(self, u: Units, log_standard: Callable[[Units], Subjects]) -> tuple[Subjects, Int[Array, "..."]]:
+    def log_density(
+        self, u: PerEffect, log_standard: Callable[[PerEffect], PerSubject]
+    ) -> tuple[PerSubject, Int[Array, "..."]]:
         """Of centre + WIDENING·offset, where z has this log-density. Also the mode that adds most to it."""
 
         @jax.checkpoint
-        def of_one(part: Mixture) -> Subjects:
+        def of_one(part: Mixture) -> PerSubject:
             z = times(part.factor.swapaxes(0, 1), u - part.centre) / WIDENING
             volume = sum(jnp.log(part.factor[i, i] / WIDENING) for i in range(len(u)))
             return log_standard(z) + volume + lax.stop_gradient(jnp.log(part.share))
@@ -87,12 +91,12 @@ def distinct_modes(ends: Ends) -> Mixture:
 
     def highest(left: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
         column = jnp.where(left, ends.rank, jnp.inf).argmin(axis=1, keepdims=True)
-        apart = times(take_columns(factor, column).swapaxes(0, 1), ends.u - take_columns(ends.u, column))
+        apart = times(take_starts(factor, column).swapaxes(0, 1), ends.u - take_starts(ends.u, column))
         return left & (dot(apart, apart) > 1), (column[:, 0], left.any(axis=1))
 
     _, (columns, found) = lax.scan(highest, log_mass > np.log(_LEAST_MASS).item(), length=MOST_MODES)
     columns = jnp.where(found, columns, columns[:1]).T
-    mass = jnp.where(found.T, jnp.exp(take_columns(log_mass, columns)), 0.0)
+    mass = jnp.where(found.T, jnp.exp(take_starts(log_mass, columns)), 0.0)
     # A subject with no finite end keeps one component, which gives NaN.
     mass = mass.at[:, 0].set(jnp.where(found[0], mass[:, 0], 1.0))
-    return Mixture(take_columns(ends.u, columns), take_columns(factor, columns), mass / mass.sum(axis=1, keepdims=True))
+    return Mixture(take_starts(ends.u, columns), take_starts(factor, columns), mass / mass.sum(axis=1, keepdims=True))

@@ -10,7 +10,15 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxvpc._numerics.arrays import epsilon
 from jaxvpc._numerics.matrices import cholesky, dot, outer, solve_positive, times
-from jaxvpc.inference.posterior import Fit, Local, Posterior, Subjects, Terms, Units, Weights
+from jaxvpc.inference.posterior import (
+    LocalCost,
+    PerEffect,
+    PerSubject,
+    Posterior,
+    RecordCosts,
+    RecordFit,
+    RecordWeights,
+)
 from jaxvpc.model.predicted import Predicted
 
 STATUS = ("converged", "not converged", "no finite prediction", "impossible records ignored")
@@ -19,9 +27,9 @@ _LONGEST_STEP, _OTHER_STARTS = 2.0, 1.5
 
 
 class Modes(NamedTuple):
-    u: Units
-    local: Local
-    fit: Fit
+    u: PerEffect
+    local: LocalCost
+    fit: RecordFit
     status: Int[Array, "subject replicate"]
     """An index into ``STATUS``."""
 
@@ -42,29 +50,29 @@ class Ends(NamedTuple):
         return jnp.where(self.impossible == fewest, self.cost, jnp.inf)
 
 
-class _Search(NamedTuple):
+class _ModeSearch(NamedTuple):
     iteration: Int[Array, ""]
-    u: Units
-    local: Local
-    fit: Fit
+    u: PerEffect
+    local: LocalCost
+    fit: RecordFit
     hessian: Float[Array, "effect effect subject replicate"]
-    step: Units
-    reach: Subjects
+    step: PerEffect
+    reach: PerSubject
     done: Bool[Array, "subject replicate"]
 
 
-def find_modes(posterior: Posterior, start: Units, rough: Bool[Array, " #replicate"]) -> Modes:
+def find_modes(posterior: Posterior, start: PerEffect, rough: Bool[Array, " #replicate"]) -> Modes:
     """The columns marked ``rough`` take their first steps on the logarithms of the data."""
     noise = posterior.plan.features.tolerance
     # On the Newton step, in posterior standard deviations.
     tolerance = max(1e-7, epsilon() ** 0.5, 10 * noise)
 
-    def iterate(search: _Search) -> _Search:
+    def iterate(search: _ModeSearch) -> _ModeSearch:
         roughly = (rough & (search.iteration < _ROUGH_STEPS))[None]
         restart = (search.iteration == 0) | (rough & (search.iteration == _ROUGH_STEPS))[None]
 
-        def terms(prediction: Predicted) -> tuple[Terms, Weights]:
-            return choose(roughly, posterior.rough_terms(prediction), posterior.terms(prediction))
+        def terms(prediction: Predicted) -> tuple[RecordCosts, RecordWeights]:
+            return choose_columns(roughly, posterior.rough_terms(prediction), posterior.terms(prediction))
 
         length = jnp.sqrt(dot(search.step, search.step))
         share = jnp.where(restart | search.done | ~(length > 0), 0.0, jnp.minimum(search.reach / length, 1))
@@ -79,23 +87,23 @@ def find_modes(posterior: Posterior, start: Units, rough: Bool[Array, " #replica
 
         hessian = _secant(search.hessian + new.information - old.information, move, new.gradient - old.gradient)
         usable = jnp.isfinite(cholesky(hessian)[-1, -1]) & (_remaining(new) < 1) & ~restart
-        hessian = choose(usable, hessian, new.information)
-        u, hessian, local = choose(accept, (search.u + move, hessian, new), (search.u, search.hessian, old))
-        fit = choose(accept[posterior.subject], fit, search.fit)
+        hessian = choose_columns(usable, hessian, new.information)
+        u, hessian, local = choose_columns(accept, (search.u + move, hessian, new), (search.u, search.hessian, old))
+        fit = choose_columns(accept[posterior.subject], fit, search.fit)
 
         reach = jnp.where(accept, jnp.minimum(2 * search.reach, _LONGEST_STEP), share * length / 4)
         reach = jnp.where(restart, _LONGEST_STEP, reach)
         arrived = ~(_remaining(local) > tolerance**2) | (reach < tolerance / 100)
         step = -solve_positive(hessian, local.gradient)
-        return _Search(search.iteration + 1, u, local, fit, hessian, step, reach, arrived & ~roughly)
+        return _ModeSearch(search.iteration + 1, u, local, fit, hessian, step, reach, arrived & ~roughly)
 
     size, *batch = start.shape
     zero, matrices = jnp.zeros(batch), jnp.zeros((size, *start.shape))
-    blank = Local(zero, zero, 0 * start, matrices), Fit(*[jnp.zeros((len(posterior.subject), batch[1]))] * 2)
+    blank = LocalCost(zero, zero, 0 * start, matrices), RecordFit(*[jnp.zeros((len(posterior.subject), batch[1]))] * 2)
     found = lax.while_loop(
         lambda search: (search.iteration < _MOST_STEPS) & ~search.done.all(),
         iterate,
-        _Search(jnp.zeros((), int), start, *blank, matrices, 0 * start, zero, zero > 0),
+        _ModeSearch(jnp.zeros((), int), start, *blank, matrices, 0 * start, zero, zero > 0),
     )
     local = found.local
     # A search that can find no lower point has reached the rounding of the predictions, or a kink.
@@ -119,27 +127,27 @@ def search_from(posterior: Posterior, starts: Float[Array, "effect start"]) -> t
     ends = Ends(modes.u, local.information, cost, local.impossible)
     column = ends.rank.argmin(axis=1, keepdims=True)
     fit = jax.tree.map(lambda x: jnp.take_along_axis(x, column[posterior.subject], axis=1), modes.fit)
-    u, local, status = jax.tree.map(lambda x: take_columns(x, column), (modes.u, local, modes.status))
+    u, local, status = jax.tree.map(lambda x: take_starts(x, column), (modes.u, local, modes.status))
     return Modes(u, local, fit, status), ends
 
 
-def take_columns(x: Shaped[Array, "*term subject start"], columns: Int[Array, "subject chosen"]) -> Array:
+def take_starts(x: Shaped[Array, "*term subject start"], columns: Int[Array, "subject chosen"]) -> Array:
     return jnp.take_along_axis(x, columns.reshape(*[1] * (x.ndim - 2), *columns.shape), axis=-1)
 
 
-def _remaining(local: Local) -> Subjects:
+def _remaining(local: LocalCost) -> PerSubject:
     """The squared length of the scoring step, in posterior standard deviations."""
     return dot(local.gradient, solve_positive(local.information, local.gradient))
 
 
-def choose(condition: Any, first: Any, second: Any) -> Any:
+def choose_columns(condition: Any, first: Any, second: Any) -> Any:
     def where(a: Array, b: Array) -> Array:
         return jnp.where(condition.reshape(*[1] * (a.ndim - 2), *condition.shape), a, b)
 
     return jax.tree.map(where, first, second)
 
 
-def _secant(hessian: Array, move: Units, change: Units) -> Array:
+def _secant(hessian: Array, move: PerEffect, change: PerEffect) -> Array:
     """The BFGS update."""
     pushed = times(hessian, move)
     return hessian + outer(change, change / dot(change, move)[None]) - outer(pushed, pushed / dot(pushed, move)[None])

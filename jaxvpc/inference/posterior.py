@@ -23,40 +23,40 @@ from jaxvpc.model.model import Model
 from jaxvpc.model.predicted import Predicted
 from jaxvpc.study.study import Study
 
-Units = Float[Array, "effect subject replicate"]
-Columns = Float[Array, "observation replicate"]
-Subjects = Float[Array, "subject replicate"]
+PerEffect = Float[Array, "effect subject replicate"]
+PerObservation = Float[Array, "observation replicate"]
+PerSubject = Float[Array, "subject replicate"]
 
 
-class Terms(NamedTuple):
+class RecordCosts(NamedTuple):
     """Each record's negative log-likelihood, and two quantities through which the effects act on it."""
 
-    cost: Columns
-    prediction: Columns
-    spread: Columns
+    cost: PerObservation
+    prediction: PerObservation
+    spread: PerObservation
 
 
-class Weights(NamedTuple):
+class RecordWeights(NamedTuple):
     """Each record's expected curvature in those two."""
 
-    prediction: Columns
-    spread: Columns
-    impossible: Columns
+    prediction: PerObservation
+    spread: PerObservation
+    impossible: PerObservation
     """1 on a record that the prediction cannot give, such as a concentration where it is 0 and has no error."""
 
 
-class Local(NamedTuple):
+class LocalCost(NamedTuple):
     """The negative log-posterior around a point."""
 
-    cost: Subjects
-    impossible: Subjects
-    gradient: Units
+    cost: PerSubject
+    impossible: PerSubject
+    gradient: PerEffect
     information: Float[Array, "effect effect subject replicate"]
 
 
-class Fit(NamedTuple):
-    prediction: Columns
-    residual: Columns
+class RecordFit(NamedTuple):
+    prediction: PerObservation
+    residual: PerObservation
 
 
 class Posterior(eqx.Module):
@@ -72,16 +72,16 @@ class Posterior(eqx.Module):
         """For a search, whose steps are not differentiated."""
         return jax.tree.map(lambda x: lax.stop_gradient(x) if eqx.is_inexact_array(x) else x, self)
 
-    def without_impossible(self, u: Units) -> "Posterior":
+    def without_impossible(self, u: PerEffect) -> "Posterior":
         fixed = self.constant()
         predicted = predict_columns(fixed.model, fixed.plan, fixed.effects(u))
         possible = jnp.isfinite(predicted.log_likelihood(fixed.y, self.censored)) | jnp.isnan(predicted.value)
         return dataclasses.replace(self, possible=possible)
 
-    def effects(self, u: Units) -> Units:
+    def effects(self, u: PerEffect) -> PerEffect:
         return times(self.model.effects.factor[:, :, None, None], u)
 
-    def terms(self, predicted: Predicted) -> tuple[Terms, Weights]:
+    def terms(self, predicted: Predicted) -> tuple[RecordCosts, RecordWeights]:
         predicted, y = (predicted, self.y) if self.possible is None else predicted.only(self.possible, self.y)
         prediction, ones = predicted.value, jnp.ones_like(predicted.value)
         cost = -predicted.log_likelihood(y, self.censored)
@@ -89,7 +89,7 @@ class Posterior(eqx.Module):
         location, spread, of_spread = exact.each(lambda error, f, y: error.information(y, f), value)
         if self.censored is not None:
 
-            def slope(f: Columns) -> Columns:
+            def slope(f: PerObservation) -> PerObservation:
                 return jax.jvp(lambda f: -predicted.at(f).log_likelihood(y, self.censored), (f,), (ones,))[1]
 
             bend = jnp.maximum(jax.jvp(slope, (prediction,), (ones,))[1], 0)
@@ -101,9 +101,9 @@ class Posterior(eqx.Module):
         counts = usable if self.possible is None else usable & self.possible
         cost, location, spread, of_spread = (jnp.where(counts, x, blank) for x in (cost, location, spread, of_spread))
         impossible = jnp.where(usable | (self.y == prediction), 0.0, 1.0)
-        return Terms(cost, prediction, spread), Weights(location, of_spread, impossible)
+        return RecordCosts(cost, prediction, spread), RecordWeights(location, of_spread, impossible)
 
-    def rough_terms(self, predicted: Predicted) -> tuple[Terms, Weights]:
+    def rough_terms(self, predicted: Predicted) -> tuple[RecordCosts, RecordWeights]:
         """Least squares on logarithms, which is nearly linear in the effects however far off the start is."""
         prediction = predicted.value
         stretch, scale = lax.stop_gradient(predicted.at(self.y + 0 * prediction).symmetric())
@@ -114,31 +114,33 @@ class Posterior(eqx.Module):
         f = jnp.where(usable, prediction, 1.0)
         weight, gap = jnp.where(usable, weight, 0.0), jnp.log(f / jnp.where(usable, self.y, 1.0))
         blank, zero = jnp.where(jnp.isfinite(prediction), 0.0, jnp.nan), jnp.zeros_like(f)
-        return Terms(weight * gap**2 / 2 + blank, f, zero), Weights(weight / f**2, zero, zero)
+        return RecordCosts(weight * gap**2 / 2 + blank, f, zero), RecordWeights(weight / f**2, zero, zero)
 
     def total(self, values: Float[Array, "*term observation replicate"]) -> Float[Array, "*term subject replicate"]:
         rows = jnp.moveaxis(values, -2, 0)
         return jnp.moveaxis(jax.ops.segment_sum(rows, self.subject, self.plan.subjects, True), 0, -2)
 
-    def cost(self, u: Units) -> tuple[Subjects, Subjects]:
+    def cost(self, u: PerEffect) -> tuple[PerSubject, PerSubject]:
         """The negative log of the joint density of u and the data, and the number of impossible records."""
         terms, weights = self.terms(predict_columns(self.model, self.plan, self.effects(u)))
         return self.total(terms.cost) + self.model.effects.cost(u), self.total(weights.impossible)
 
-    def local(self, u: Units, terms_at: Callable[[Predicted], tuple[Terms, Weights]]) -> tuple[Local, Fit]:
+    def local(
+        self, u: PerEffect, terms_at: Callable[[Predicted], tuple[RecordCosts, RecordWeights]]
+    ) -> tuple[LocalCost, RecordFit]:
         effects = self.model.effects
 
-        def evaluate(eta: Units) -> tuple[Terms, tuple[Weights, Fit]]:
+        def evaluate(eta: PerEffect) -> tuple[RecordCosts, tuple[RecordWeights, RecordFit]]:
             predicted = predict_columns(self.model, self.plan, eta)
             terms, weights = terms_at(predicted)
-            return terms, (weights, Fit(predicted.value, predicted.standardise(self.y)))
+            return terms, (weights, RecordFit(predicted.value, predicted.standardise(self.y)))
 
         terms, slopes, (weights, fit) = slopes_along(evaluate, self.effects(u), effects.factor)
         slopes = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0.0), slopes)
         prior, pull = jax.vjp(effects.cost, u)
         information = outer(slopes.prediction * weights.prediction[None], slopes.prediction)
         information += outer(slopes.spread * weights.spread[None], slopes.spread)
-        local = Local(
+        local = LocalCost(
             self.total(terms.cost) + prior,
             self.total(weights.impossible),
             self.total(slopes.cost) + pull(jnp.ones_like(prior))[0],

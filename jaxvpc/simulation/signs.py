@@ -31,7 +31,7 @@ _SIZES = np.array([0, 1e-15, 1e-12, 1e-9, 1e-6, 1e-3, 1])
 _MOST_ROWS = 64
 
 
-class Crossing(enum.Enum):
+class AtZero(enum.Enum):
     HARMLESS = enum.auto()
     """As for a logarithm, an exponent, or the θ of 1 + θ·x."""
     REVERSES = enum.auto()
@@ -40,7 +40,7 @@ class Crossing(enum.Enum):
     """A value has a pole there, as c/(c + θ) does, or leaves its range, or is no longer finite."""
 
 
-def crossings(model: Model, study: Study, places: Sequence[int]) -> list[Crossing]:
+def behaviour_at_zero(model: Model, study: Study, places: Sequence[int]) -> list[AtZero]:
     """For each of these places in ``Named``. The parameters there are not 0."""
     if not places:
         return []
@@ -54,7 +54,7 @@ def crossings(model: Model, study: Study, places: Sequence[int]) -> list[Crossin
         pole = (np.isfinite(steepening) & (steepening > 30)).all(axis=0)
         proportional = (np.abs(rates / rates[-1] * (_SHARES[-1] / _SHARES)[:, None, None] - 1) < 0.5).all(axis=0)
     return [
-        Crossing.BREAKS if breaks else Crossing.REVERSES if reverses else Crossing.HARMLESS
+        AtZero.BREAKS if breaks else AtZero.REVERSES if reverses else AtZero.HARMLESS
         for breaks, reverses in zip((lost | pole).any(axis=1), proportional.any(axis=1), strict=True)
     ]
 

@@ -17,7 +17,7 @@ from jaxvpc.model.parameters import Named
 from jaxvpc.model.predicted import Predicted
 from jaxvpc.model.refusal import refuse_singular
 from jaxvpc.simulation.targets import Conditional, Target, resolve
-from jaxvpc.simulation.uncertainty import Drawn
+from jaxvpc.simulation.uncertainty import ParameterSampler
 from jaxvpc.study.study import Study
 
 Keys = Key[Array, " replicate"]
@@ -56,7 +56,7 @@ class Simulator(eqx.Module):
     model: Model
     plan: Plan
     target: Target
-    drawn: Drawn | None
+    drawn: ParameterSampler | None
 
     def refusal(self) -> Float[Array, ""]:
         """As ``refuse_singular``, unless the effects are held, when their distribution plays no part."""

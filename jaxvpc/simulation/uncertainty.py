@@ -15,7 +15,7 @@ from jaxvpc.errors import ModelError, listing
 from jaxvpc.model.model import Model
 from jaxvpc.model.parameters import Bounds, Named, as_matrix
 from jaxvpc.simulation.scatter import Scatter, fit_scatter
-from jaxvpc.simulation.signs import Crossing, crossings
+from jaxvpc.simulation.signs import AtZero, behaviour_at_zero
 from jaxvpc.study.study import Study
 
 _REACH = 6.0
@@ -24,7 +24,7 @@ _SIGN_KNOWN = 3.0
 """This many standard errors from zero, the data themselves tell a parameter's sign."""
 
 
-class Drawn(eqx.Module):
+class ParameterSampler(eqx.Module):
     """An uncertainty, tied to one model."""
 
     label: str = eqx.field(static=True)
@@ -36,10 +36,10 @@ class Drawn(eqx.Module):
 
 class Uncertainty(abc.ABC):
     @abc.abstractmethod
-    def for_model(self, model: Model, study: Study) -> Drawn: ...
+    def for_model(self, model: Model, study: Study) -> ParameterSampler: ...
 
 
-class _Around(Drawn):
+class _Around(ParameterSampler):
     scatter: Scatter
 
     def values(self, key: Key[Array, ""], index: UInt32[Array, ""]) -> Float[Array, " parameter"]:
@@ -79,7 +79,7 @@ class Covariance(Uncertainty):
         self.matrix, self.positive, self.bounds = matrix[matrix.index].astype(float), positive, bounds
         self.matrices = matrices
 
-    def for_model(self, model: Model, study: Study) -> Drawn:
+    def for_model(self, model: Model, study: Study) -> ParameterSampler:
         named = Named(model)
         factor = np.zeros((len(named.names), len(self.matrix)))
         factor[named.places(self.matrix.index, "The covariance matrix")] = self._factor()
@@ -87,19 +87,19 @@ class Covariance(Uncertainty):
         triangles = named.matrices + [named.places(names, "matrices=") for names in self.matrices]
         if any(len(places) != len(np.unique(as_matrix(places))) for places in triangles):
             raise ModelError("matrices= takes the names of each lower triangle, row by row, such as three for 2 × 2.")
-        settled = set(named.places(self.bounds or {}, "bounds=")).union(*triangles, *named.cutpoints)
+        ranged = set(named.places(self.bounds or {}, "bounds=")).union(*triangles, *named.cutpoints)
         errors = np.linalg.norm(factor, axis=1)
         near_zero = np.isinf(limits).all(axis=1) & (np.abs(estimates) < _REACH * errors) & (estimates != 0)
-        doubtful = [place for place in np.flatnonzero(near_zero).tolist() if place not in settled]
-        for place, crossing in zip(doubtful, crossings(model, study, doubtful), strict=True):
+        doubtful = [place for place in np.flatnonzero(near_zero).tolist() if place not in ranged]
+        for place, behaviour in zip(doubtful, behaviour_at_zero(model, study, doubtful), strict=True):
             name, estimate, error = named.names[place], estimates[place], errors[place]
-            if crossing is Crossing.REVERSES and abs(estimate) < _SIGN_KNOWN * error:
+            if behaviour is AtZero.REVERSES and abs(estimate) < _SIGN_KNOWN * error:
                 raise ModelError(
                     f"{name} is {estimate:g} with a standard error of {error:g}, so some draws would change its sign, "
                     f"and that of a rate in the model. Bound it at 0, as with positive=[{name!r}]; or, if it may take "
                     f"either sign, give it other bounds, such as bounds={{{name!r}: (-inf, inf)}}."
                 )
-            if crossing is not Crossing.HARMLESS:
+            if behaviour is not AtZero.HARMLESS:
                 limits[place] = (0, np.inf) if estimate > 0 else (-np.inf, 0)
         scatter = fit_scatter(named.names, estimates, factor, limits, triangles, named.cutpoints)
         return _Around("drawn from their covariance", scatter)
@@ -122,7 +122,7 @@ class Covariance(Uncertainty):
         return sd[:, None] * vectors * np.sqrt(np.maximum(values, 0))
 
 
-class _InTurn(Drawn):
+class _InTurn(ParameterSampler):
     table: Float[np.ndarray, "draw parameter"]
 
     def values(self, key: Key[Array, ""], index: UInt32[Array, ""]) -> Float[Array, " parameter"]:
@@ -166,7 +166,7 @@ class Draws(Uncertainty):
             raise ModelError("Each parameter needs the same number of draws, on its leading axis.")
         return pd.DataFrame(dict(zip(named.names, np.asarray(named.values(model), float), strict=True)) | columns)
 
-    def for_model(self, model: Model, study: Study) -> Drawn:
+    def for_model(self, model: Model, study: Study) -> ParameterSampler:
         table = self.table(model)
         if table.empty:
             raise ModelError("There are no draws.")
@@ -183,8 +183,8 @@ def _require_valid(draws: Float[np.ndarray, "draw parameter"], model: Model, stu
     outside = (draws < low) | (draws > high) | ((draws == low) & (low != 0))
     flipped = draws * np.asarray(named.values(model), float) < 0
     doubtful = np.flatnonzero(flipped.any(axis=0) & np.isinf(low)).tolist()
-    for place, crossing in zip(doubtful, crossings(model, study, doubtful), strict=True):
-        outside[:, place] = flipped[:, place] & (crossing is Crossing.BREAKS)
+    for place, behaviour in zip(doubtful, behaviour_at_zero(model, study, doubtful), strict=True):
+        outside[:, place] = flipped[:, place] & (behaviour is AtZero.BREAKS)
     for row, place in np.argwhere(outside)[:1].tolist():
         raise ModelError(
             f"Draw {row} has {named.names[place]} at {draws[row, place]:g}, which the model cannot take; so do "

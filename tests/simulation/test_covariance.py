@@ -7,7 +7,7 @@ from scipy import stats
 
 import jaxvpc
 from jaxvpc._numerics.arrays import as_float
-from jaxvpc.simulation.signs import Crossing, crossings
+from jaxvpc.simulation.signs import AtZero, behaviour_at_zero
 
 from ..helpers import KEY, bolus_design, bolus_model, fixed
 
@@ -132,11 +132,11 @@ def algebraic(theta, cov):
     ],
 )
 def test_the_formulas_tell_which_parameters_keep_their_sign(individual, breaks, reverses, harmless, precision):
-    kinds = {Crossing.BREAKS: breaks, Crossing.REVERSES: reverses, Crossing.HARMLESS: harmless}
+    kinds = {AtZero.BREAKS: breaks, AtZero.REVERSES: reverses, AtZero.HARMLESS: harmless}
     expected = {name: kind for kind, names in kinds.items() for name in names.split()}
     model = fixed(individual, **dict.fromkeys(expected, 0.5))
     names = sorted(expected)
-    assert dict(zip(names, crossings(model, STUDY, range(len(names))), strict=True)) == expected
+    assert dict(zip(names, behaviour_at_zero(model, STUDY, range(len(names))), strict=True)) == expected
 
 
 TURNOVER = fixed(turnover, ic50=0.5, k=0.1, slope=0.01, sex=0.1, imax=0.8)

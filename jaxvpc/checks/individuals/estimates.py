@@ -94,7 +94,7 @@ def _usable(study: Study, residuals: Any) -> Float[np.ndarray, " observation"]:
     return np.where((np.asarray(study.censored) == 0) & np.isfinite(residuals), residuals, np.nan)
 
 
-class Given(NamedTuple):
+class GivenEffects(NamedTuple):
     """The effects to condition on, what follows from them, and any problems in estimating them."""
 
     eta: dict[str, Any]
@@ -223,7 +223,7 @@ def estimate_effects(model: Model, study: Study) -> EffectEstimates:
     )
 
 
-def given_or_estimated(model: Model, study: Study, eta: Any) -> Given:
+def given_or_estimated(model: Model, study: Study, eta: Any) -> GivenEffects:
     model = for_study(model, study)
     if eta is None and model.effects.names:
         eta = estimate_effects(model, study)
@@ -232,4 +232,4 @@ def given_or_estimated(model: Model, study: Study, eta: Any) -> Given:
     predicted = evaluate(model, study, aligned)
     require_finite(model, study, predicted.value, aligned, "IPRED")
     iwres = _usable(study, _standardise(predicted)(study.dv))
-    return Given(aligned, predicted, iwres, shrinkage_of(model, study, aligned, iwres), problems)
+    return GivenEffects(aligned, predicted, iwres, shrinkage_of(model, study, aligned, iwres), problems)
