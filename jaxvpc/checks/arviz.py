@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxvpc.inference.likelihood import log_likelihood
 from jaxvpc.model.model import Model
-from jaxvpc.model.parameters import Named
+from jaxvpc.model.parameters import NamedParameters
 from jaxvpc.simulation.replicates import Replicates, require_replicates
 from jaxvpc.simulation.uncertainty import Draws
 
@@ -52,7 +52,7 @@ def to_arviz(replicates: Replicates, *, eta: Mapping[str, Any] | None = None, na
         if table is None or not paired:
             raise ValueError("eta= needs replicates with uncertainty=Draws(...), and a count equal to the draws.")
         model = replicates.simulated("Draws").model
-        named = Named(model)
+        named = NamedParameters(model)
 
         def pointwise(draw: Any) -> Any:
             return log_likelihood(named.build(model, draw[0]), study, draw[1])

@@ -117,7 +117,7 @@ def _past(predicted: Predicted, y: Tile, threshold: Any, direction: int, spread:
     step = _step(y, threshold, direction, spread)
     if all(type(error).cdf is not Error.cdf for error in predicted.errors):
         wide = predicted.discrete() | jnp.asarray(spread.noisy)
-        safe, level = predicted.only(wide, threshold)
+        safe, level = predicted.restricted_to(wide, threshold)
         step = jnp.where(wide, jnp.exp(safe.log_tail(level, jnp.full(y.shape, float(direction)))), step)
     return jnp.where(finite, step, never)
 
@@ -128,7 +128,7 @@ def hold_draws(predicted: Predicted, y: Tile, *, everywhere: bool) -> tuple[Tile
         return y, None
     fixed = lax.stop_gradient(y)
     held = (predicted.discrete() | everywhere) & jnp.isfinite(lax.stop_gradient(predicted).log_likelihood(fixed, None))
-    safe, level = predicted.only(held, fixed)
+    safe, level = predicted.restricted_to(held, fixed)
     if everywhere:
         # A value with no residual error has no likelihood, so nothing accounts for its passing a limit.
         y += no_derivative(y, ~held & (fixed != 0))
@@ -245,7 +245,7 @@ class OfStatistic(Smooth):
             predicted = predict_columns(model, plan, eta).map(lambda x: x.T)
         usable = jnp.isfinite(lax.stop_gradient(predicted).standardise(lax.stop_gradient(y)))
         usable = usable if side is None else usable & (side == 0)
-        safe, level = predicted.only(usable, y)
+        safe, level = predicted.restricted_to(usable, y)
         return jnp.where(usable, safe.standardise(level), jnp.nan)
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from jaxvpc._numerics.arrays import is_concrete
 from jaxvpc.pk.linear import Linear
 from jaxvpc.pk.ode import ODE
-from jaxvpc.pk.states import Named
+from jaxvpc.pk.states import NamedStates
 from jaxvpc.pk.stepping.field import LatestDose
 from jaxvpc.pk.stepping.zeros import zero_results
 from jaxvpc.pk.structure import Structure
@@ -18,7 +18,7 @@ from jaxvpc.pk.structure import Structure
 
 def compartment_names(structure: Structure) -> tuple[tuple[str, int], ...]:
     """Each name with its compartment's number. The closed forms have the names of rxode2's."""
-    if isinstance(structure, Named):
+    if isinstance(structure, NamedStates):
         return tuple((name, number) for number, name in enumerate(structure.names, 1) if isinstance(name, str))
     if not structure.closed:
         return ()

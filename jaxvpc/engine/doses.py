@@ -8,29 +8,29 @@ import jax.numpy as jnp
 from jaxvpc._numerics.arrays import choose, epsilon, lookup
 from jaxvpc.engine.plan import Data, Doses, Features, Histories, Steps
 from jaxvpc.pk.cycle import Cycle
-from jaxvpc.pk.structure import Inputs, System, Values, in_range
+from jaxvpc.pk.structure import Batched, ByCompartment, System, in_range
 from jaxvpc.study.records import MODELLED_DURATION, MODELLED_RATE
 
-Modifiers = Mapping[int, Mapping[str, Values]]
+Modifiers = Mapping[int, Mapping[str, Batched]]
 """The ``Dosing`` values of each regime, by compartment and name."""
 
 
 class Delivery(NamedTuple):
     """A dose as it enters. A bolus has no rate, an infusion no bolus, and an invalid dose NaN for both."""
 
-    bolus: Values
-    rate: Values
-    duration: Values
-    lag: Values | None
+    bolus: Batched
+    rate: Batched
+    duration: Batched
+    lag: Batched | None
 
 
 class Changes(NamedTuple):
     """What each step does, and how long after its nominal time."""
 
-    boluses: Inputs
-    rates: Inputs
-    delay: Values
-    written: Values
+    boluses: ByCompartment
+    rates: ByCompartment
+    delay: Batched
+    written: Batched
     """The AMT of a dose that starts here."""
 
 
@@ -105,7 +105,7 @@ def step_changes(steps: Steps, histories: Histories | None, modifiers: Modifiers
     )
 
 
-def _without_steps(delivery: Delivery, doses: Doses, overlap: Data) -> tuple[Values, Values]:
+def _without_steps(delivery: Delivery, doses: Doses, overlap: Data) -> tuple[Batched, Batched]:
     """Beyond the first ``overlap``, how many earlier doses of a steady state have yet to start, and to end."""
     lag = 0.0 if delivery.lag is None else delivery.lag
     unstarted = jnp.floor(lag / doses.interval)
@@ -149,8 +149,8 @@ def remains(system: System, histories: Histories, modifiers: Modifiers, features
         # Only a steady state comes here with a lag.
         state = choose(jnp.isinf(histories.repeats), cycle(state, interval - phase), state)
     unstarted, unended = _without_steps(delivery, doses, histories.overlap)
-    return system.spoil(state, (unstarted + unended > 0) & histories.limited)
+    return system.mark_failed(state, (unstarted + unended > 0) & histories.limited)
 
 
-def _into(compartments: tuple[int, ...], doses: Doses, values: Values) -> Inputs:
+def _into(compartments: tuple[int, ...], doses: Doses, values: Batched) -> ByCompartment:
     return {number: jnp.where(doses.compartment == number, values, 0.0) for number in compartments}

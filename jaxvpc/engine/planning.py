@@ -114,7 +114,7 @@ def _requirements(
         observed = system.observe(jax.tree.map(jnp.asarray, system.initial()), None, {}).observed
         prediction = structure.prediction(observed, _unknown())
         at_samples = _Reads(columns)
-        error = model.own_error(eta, at_samples, structure.state(observed))
+        error = model.error_at(eta, at_samples, structure.state(observed))
         endpoints = endpoints_of(prediction, error)
         chosen_output(prediction, endpoints, jnp.zeros((), int))
         dosing = structure.dosing.items()

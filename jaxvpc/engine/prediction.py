@@ -92,7 +92,7 @@ def _read_samples(
         if model.error_varies or numbers is not None:
             reading = materialise(reading)
             at_sample: Any = sample.covariates
-            error = own(numbers).own_error(eta, {**covariates, **at_sample}, structure.state(reading.observed))
+            error = own(numbers).error_at(eta, {**covariates, **at_sample}, structure.state(reading.observed))
             errors = by_endpoint(error, endpoints)
         prediction = structure.prediction(reading.observed, jnp.asarray(sample.time))
         return chosen_output(prediction, endpoints, sample.endpoint), errors, reading.status
@@ -112,7 +112,7 @@ def predict_packed(
 def unpack(model: Model, plan: Plan, packed: Packed) -> Predicted:
     """Shaped (observation, replicate)."""
     value, varying = lookup(packed, plan.position[:, None])
-    fixed = by_endpoint(as_float(model).own_error({}, {}, None), plan.features.endpoints) if varying is None else None
+    fixed = by_endpoint(as_float(model).error_at({}, {}, None), plan.features.endpoints) if varying is None else None
     return Predicted(value, None if plan.endpoint is None else jnp.asarray(plan.endpoint)[:, None], fixed, varying)
 
 

@@ -16,7 +16,7 @@ from jaxvpc._numerics.arrays import choose, lookup, materialise
 from jaxvpc.engine.doses import remains, step_changes
 from jaxvpc.engine.ordering import flatten, order_steps
 from jaxvpc.engine.plan import Features, LaneBlock, Plan, Sample
-from jaxvpc.pk.structure import Inputs, Reading, Structure, System, Values
+from jaxvpc.pk.structure import Batched, ByCompartment, Reading, Structure, System
 
 Build = Callable[[Any, dict[str, Array]], Structure]
 """From one subject's effects and covariates to the structural model."""
@@ -28,8 +28,8 @@ class _Step(NamedTuple):
     fresh: Any
     elapsed: Any
     regime: Any
-    boluses: Inputs
-    rates: Inputs
+    boluses: ByCompartment
+    rates: ByCompartment
     history: Any
     clocked: Any
     """Beyond the closed forms: the time, and the amount and compartment of a dose as written."""
@@ -95,7 +95,7 @@ def _walk_block(build: Build, block: LaneBlock, features: Features, effects: Any
     if block.histories is not None:
         earlier = materialise(remains(lookup(systems, block.histories.regime), block.histories, modifiers, features))
 
-    def give(system: System, state: Any, boluses: Inputs, history: Any) -> Any:
+    def give(system: System, state: Any, boluses: ByCompartment, history: Any) -> Any:
         if block.histories is not None:
             entry = jnp.maximum(history, 0)
             # A closed form is empty wherever a steady state replaces its amounts.
@@ -111,7 +111,7 @@ def _walk_block(build: Build, block: LaneBlock, features: Features, effects: Any
         since = None if step.clocked is None else step.clocked[0] - step.elapsed
         state = give(system, system.advance(state, step.elapsed, _rates(flows), since), step.boluses, step.history)
         if step.clocked is not None:
-            state = system.note(state, *step.clocked[1:], step.clocked[0])
+            state = system.record_dose(state, *step.clocked[1:], step.clocked[0])
         flows = {number: _add_exactly(flow, step.rates[number]) for number, flow in flows.items()}
         return (state, flows), (state, _rates(flows))
 
@@ -128,7 +128,7 @@ def _walk_block(build: Build, block: LaneBlock, features: Features, effects: Any
     return lookup(systems, samples.regime).observe(state, samples.elapsed, rates)
 
 
-def _add_exactly(flow: tuple[Values, Values], change: Values) -> tuple[Values, Values]:
+def _add_exactly(flow: tuple[Batched, Batched], change: Batched) -> tuple[Batched, Batched]:
     """Knuth's two-sum, so that a fast infusion leaves no trace in a slow one that it overlapped."""
     total, error = flow
     result = total + change
@@ -136,5 +136,5 @@ def _add_exactly(flow: tuple[Values, Values], change: Values) -> tuple[Values, V
     return result, error + ((total - (result - part)) + (change - part))
 
 
-def _rates(flows: dict[int, tuple[Values, Values]]) -> Inputs:
+def _rates(flows: dict[int, tuple[Batched, Batched]]) -> ByCompartment:
     return {number: total + error for number, (total, error) in flows.items()}

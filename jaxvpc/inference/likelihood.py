@@ -45,7 +45,7 @@ def log_likelihood(model: Model, study: Study, eta: EtaLike | None = None) -> Fl
 def _given(predicted: Predicted, y: Any, censored: Any) -> Array:
     y = jnp.asarray(y, float)
     usable = jnp.isfinite(lax.stop_gradient(predicted).log_likelihood(y, censored))
-    safe, safe_y = predicted.only(usable, y)
+    safe, safe_y = predicted.restricted_to(usable, y)
     otherwise = jnp.where(jnp.isnan(predicted.value + y), jnp.nan, jnp.where(y == predicted.value, 0.0, -jnp.inf))
     return jnp.where(usable, safe.log_likelihood(safe_y, censored), otherwise)
 

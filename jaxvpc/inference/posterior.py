@@ -82,15 +82,15 @@ class Posterior(eqx.Module):
         return times(self.model.effects.factor[:, :, None, None], u)
 
     def terms(self, predicted: Predicted) -> tuple[RecordCosts, RecordWeights]:
-        predicted, y = (predicted, self.y) if self.possible is None else predicted.only(self.possible, self.y)
+        predicted, y = (predicted, self.y) if self.possible is None else predicted.restricted_to(self.possible, self.y)
         prediction, ones = predicted.value, jnp.ones_like(predicted.value)
         cost = -predicted.log_likelihood(y, self.censored)
-        exact, value = (predicted, y) if self.censored is None else predicted.only(self.censored == 0, y)
+        exact, value = (predicted, y) if self.censored is None else predicted.restricted_to(self.censored == 0, y)
         location, spread, of_spread = exact.each(lambda error, f, y: error.information(y, f), value)
         if self.censored is not None:
 
             def slope(f: PerObservation) -> PerObservation:
-                return jax.jvp(lambda f: -predicted.at(f).log_likelihood(y, self.censored), (f,), (ones,))[1]
+                return jax.jvp(lambda f: -predicted.with_value(f).log_likelihood(y, self.censored), (f,), (ones,))[1]
 
             bend = jnp.maximum(jax.jvp(slope, (prediction,), (ones,))[1], 0)
             location = jnp.where(self.censored == 0, location, bend)
@@ -106,7 +106,7 @@ class Posterior(eqx.Module):
     def rough_terms(self, predicted: Predicted) -> tuple[RecordCosts, RecordWeights]:
         """Least squares on logarithms, which is nearly linear in the effects however far off the start is."""
         prediction = predicted.value
-        stretch, scale = lax.stop_gradient(predicted.at(self.y + 0 * prediction).symmetric())
+        stretch, scale = lax.stop_gradient(predicted.with_value(self.y + 0 * prediction).symmetric())
         weight = (self.y * stretch / scale) ** 2
         usable = (self.y > 0) & (prediction > 0) & jnp.isfinite(weight)
         if self.censored is not None:

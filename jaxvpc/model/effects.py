@@ -101,7 +101,7 @@ class Independent(Effects):
         return sum((part.cost(piece) for (part, _), piece in zip(self.parts, pieces, strict=True)), jnp.zeros(()))
 
 
-class Blocks(Independent):
+class EffectBlocks(Independent):
     """Groups of effects that are independent of one another."""
 
     blocks: tuple[Effects, ...]
@@ -121,8 +121,8 @@ class Blocks(Independent):
     def occasions(self) -> list[Any]:
         return [level for block in self.blocks for level in block.occasions]
 
-    def for_design(self, design: Design) -> "Blocks":
-        return Blocks(tuple(block.for_design(design) for block in self.blocks))
+    def for_design(self, design: Design) -> "EffectBlocks":
+        return EffectBlocks(tuple(block.for_design(design) for block in self.blocks))
 
     def current(self, eta: Mapping[str, Array], covariates: Mapping[str, Array]) -> dict[str, Array]:
         return {name: x for block in self.blocks for name, x in block.current(eta, covariates).items()}

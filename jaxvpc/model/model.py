@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 from jaxvpc._numerics.arrays import as_float, as_leaves
 from jaxvpc._pinning.pinned import Pinned, with_own_arrays, with_pinned_code
 from jaxvpc.errors import ModelError, listing
-from jaxvpc.model.effects import Blocks, Effects
+from jaxvpc.model.effects import EffectBlocks, Effects
 from jaxvpc.model.residual import Error
 from jaxvpc.pk.states import arguments_of
 from jaxvpc.pk.structure import Structure, scalar
@@ -88,7 +88,7 @@ class Model(eqx.Module):
         else:
             self.error = _as_it_is_now(as_leaves(_checked(error)))
         self.theta = _as_it_is_now(as_leaves(theta.to_dict() if isinstance(theta, pd.Series) else theta))
-        self.effects = _as_it_is_now(effects if isinstance(effects, Effects) else Blocks(tuple(effects or ())))
+        self.effects = _as_it_is_now(effects if isinstance(effects, Effects) else EffectBlocks(tuple(effects or ())))
         self.individual = Pinned(individual, beside=(self.theta, self.effects, self.error))
         self.endpoint = None if endpoint is None else canonical(endpoint)
         self.label = label or None
@@ -100,7 +100,7 @@ class Model(eqx.Module):
     def error_varies(self) -> bool:
         return isinstance(self.error, ErrorFunction) and arguments_of(self.error.function) != 1
 
-    def own_error(self, eta: dict[str, Array], covariates: Mapping[str, Array], state: Any) -> Errors:
+    def error_at(self, eta: dict[str, Array], covariates: Mapping[str, Array], state: Any) -> Errors:
         """That of one observation."""
         if not isinstance(self.error, ErrorFunction):
             return self.error

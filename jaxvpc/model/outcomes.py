@@ -17,7 +17,7 @@ from jaxvpc._numerics.arrays import is_concrete
 from jaxvpc._numerics.elementary import incomplete_beta
 from jaxvpc._numerics.random import as_threefry, standard_normal
 from jaxvpc.errors import ModelError
-from jaxvpc.model.residual import Error, Information, Records, RecordsLike, log_probability
+from jaxvpc.model.residual import Error, Information, PerRecord, PerRecordLike, log_probability
 from jaxvpc.model.scales import check_number, check_scale
 
 
@@ -32,14 +32,14 @@ class Categorical(Error):
         """The values that it takes."""
 
     @abc.abstractmethod
-    def probabilities(self, prediction: Records) -> list[Records]:
+    def probabilities(self, prediction: PerRecord) -> list[PerRecord]:
         """Of each level."""
 
-    def _expect(self, function: Any, prediction: RecordsLike) -> Records:
+    def _expect(self, function: Any, prediction: PerRecordLike) -> PerRecord:
         shares = self.probabilities(jnp.asarray(prediction, float))
         return sum((function(level) * share for level, share in zip(self.levels, shares, strict=True)), jnp.zeros(()))
 
-    def sample(self, key: Key[Array, ""], prediction: Records) -> Records:
+    def sample(self, key: Key[Array, ""], prediction: PerRecord) -> PerRecord:
         uniform, shares = (
             special.ndtr(standard_normal(key, prediction.shape)),
             jnp.stack(self.probabilities(prediction)),
@@ -47,17 +47,17 @@ class Categorical(Error):
         passed = (uniform[None] > shares.cumsum(axis=0)[:-1]).astype(float).sum(axis=0)
         return jnp.where((shares >= 0).all(axis=0), self.levels[0] + passed, jnp.nan)
 
-    def log_density(self, y: RecordsLike, prediction: RecordsLike) -> Records:
+    def log_density(self, y: PerRecordLike, prediction: PerRecordLike) -> PerRecord:
         return log_probability(self._expect(lambda level: (jnp.asarray(y) == level).astype(float), prediction))
 
-    def cdf(self, y: RecordsLike, prediction: RecordsLike) -> Records:
+    def cdf(self, y: PerRecordLike, prediction: PerRecordLike) -> PerRecord:
         return self._expect(lambda level: (jnp.asarray(y) >= level).astype(float), prediction)
 
-    def moments(self, prediction: Records) -> tuple[Records, Records]:
+    def moments(self, prediction: PerRecord) -> tuple[PerRecord, PerRecord]:
         mean = self._expect(float, prediction)
         return mean, self._expect(lambda level: (level - mean) ** 2, prediction)
 
-    def information(self, y: Records, prediction: Records) -> Information:
+    def information(self, y: PerRecord, prediction: PerRecord) -> Information:
         shares, slopes = jax.jvp(self.probabilities, (prediction,), (jnp.ones_like(prediction),))
         total = sum(
             slope**2 / jnp.where(share > 0, share, jnp.inf) for share, slope in zip(shares, slopes, strict=True)
@@ -72,7 +72,7 @@ class Binary(Categorical):
     def levels(self) -> range:
         return range(2)
 
-    def probabilities(self, prediction: Records) -> list[Records]:
+    def probabilities(self, prediction: PerRecord) -> list[PerRecord]:
         prediction = prediction * jnp.where((prediction >= 0) & (prediction <= 1), 1.0, jnp.nan)
         return [1 - prediction, prediction]
 
@@ -97,7 +97,7 @@ class Ordinal(Categorical):
     def levels(self) -> range:
         return range(self.lowest, self.lowest + len(self.cutpoints) + 1)
 
-    def probabilities(self, prediction: Records) -> list[Records]:
+    def probabilities(self, prediction: PerRecord) -> list[PerRecord]:
         """A difference of two logistic functions, written as a product that does not cancel."""
         cuts = self.cutpoints
         above: list[Any] = [1.0, *(jax.nn.sigmoid(prediction - cut) for cut in cuts)]
@@ -112,45 +112,45 @@ class Counts(Error):
     discrete = True
 
     @abc.abstractmethod
-    def _log_mass(self, count: Records, mean: Records) -> Records: ...
+    def _log_mass(self, count: PerRecord, mean: PerRecord) -> PerRecord: ...
 
     @abc.abstractmethod
-    def _at_most(self, count: Records, mean: Records) -> Records: ...
+    def _at_most(self, count: PerRecord, mean: PerRecord) -> PerRecord: ...
 
-    def _rate(self, key: Key[Array, ""], mean: Records) -> Records:
+    def _rate(self, key: Key[Array, ""], mean: PerRecord) -> PerRecord:
         return mean
 
-    def sample(self, key: Key[Array, ""], prediction: Records) -> Records:
+    def sample(self, key: Key[Array, ""], prediction: PerRecord) -> PerRecord:
         first, second = jax.random.split(as_threefry(key))
         valid = (prediction >= 0) & (prediction < 1e8)
         rate = lax.stop_gradient(self._rate(first, jnp.where(valid, prediction, 0.0)))
         return jnp.where(valid, jax.random.poisson(second, rate).astype(float), jnp.nan)
 
-    def log_density(self, y: RecordsLike, prediction: RecordsLike) -> Records:
+    def log_density(self, y: PerRecordLike, prediction: PerRecordLike) -> PerRecord:
         y, mean = jnp.asarray(y, float), jnp.asarray(prediction, float)
         possible = (y >= 0) & (y == jnp.round(y)) & ((mean != 0) | (y == 0))
         mass = self._log_mass(jnp.where(possible, y, 0.0), jnp.where(mean == 0, 1.0, mean))
         return jnp.where(possible, jnp.where(mean == 0, -mean, mass), -jnp.inf)
 
-    def cdf(self, y: RecordsLike, prediction: RecordsLike) -> Records:
+    def cdf(self, y: PerRecordLike, prediction: PerRecordLike) -> PerRecord:
         y, mean = jnp.floor(jnp.asarray(y, float)), jnp.asarray(prediction, float)
         share = self._at_most(jnp.maximum(y, 0), jnp.where(mean == 0, 1.0, mean))
         return jnp.where(y < 0, 0.0, jnp.where(mean == 0, 1.0, share))
 
-    def information(self, y: Records, prediction: Records) -> Information:
+    def information(self, y: PerRecord, prediction: PerRecord) -> Information:
         return Information(1 / self.moments(prediction)[1], 0 * prediction, 0 * prediction)
 
 
 class Poisson(Counts):
     """DV is a Poisson count, and the prediction is its mean."""
 
-    def _log_mass(self, count: Records, mean: Records) -> Records:
+    def _log_mass(self, count: PerRecord, mean: PerRecord) -> PerRecord:
         return count * jnp.log(mean) - mean - special.gammaln(count + 1)
 
-    def _at_most(self, count: Records, mean: Records) -> Records:
+    def _at_most(self, count: PerRecord, mean: PerRecord) -> PerRecord:
         return special.gammaincc(count + 1, mean)
 
-    def moments(self, prediction: Records) -> tuple[Records, Records]:
+    def moments(self, prediction: PerRecord) -> tuple[PerRecord, PerRecord]:
         return prediction, prediction
 
 
@@ -164,17 +164,17 @@ class NegativeBinomial(Counts):
         if is_concrete(self.overdispersion) and self.overdispersion == 0:
             raise ModelError("The overdispersion is 0. Use Poisson().")
 
-    def _rate(self, key: Key[Array, ""], mean: Records) -> Records:
+    def _rate(self, key: Key[Array, ""], mean: PerRecord) -> PerRecord:
         return mean * self.overdispersion * jax.random.gamma(key, 1 / self.overdispersion, mean.shape)
 
-    def _log_mass(self, count: Records, mean: Records) -> Records:
+    def _log_mass(self, count: PerRecord, mean: PerRecord) -> PerRecord:
         size, odds = 1 / self.overdispersion, self.overdispersion * mean
         ways = special.gammaln(count + size) - special.gammaln(size) - special.gammaln(count + 1)
         return ways + count * jnp.log(odds) - (count + size) * jnp.log1p(odds)
 
-    def _at_most(self, count: Records, mean: Records) -> Records:
+    def _at_most(self, count: PerRecord, mean: PerRecord) -> PerRecord:
         odds = self.overdispersion * mean
         return incomplete_beta(*jnp.broadcast_arrays(1 / self.overdispersion, count + 1, 1 / (1 + odds)))
 
-    def moments(self, prediction: Records) -> tuple[Records, Records]:
+    def moments(self, prediction: PerRecord) -> tuple[PerRecord, PerRecord]:
         return prediction, prediction + self.overdispersion * prediction**2

@@ -59,7 +59,7 @@ def _describe(model: Model) -> list[_Leaf]:
     return leaves
 
 
-class Named:
+class NamedParameters:
     """All of a model's numbers in one vector. A covariance matrix gives its lower triangle, row by row."""
 
     def __init__(self, model: Model) -> None:
@@ -141,7 +141,7 @@ class Named:
 
 def parameters(model: Model) -> dict[str, float]:
     """A model's numbers, under the names that sensitivities, uncertainty and ``ParameterMap`` use."""
-    named = Named(model)
+    named = NamedParameters(model)
     return dict(zip(named.names, named.values(model).tolist(), strict=True))
 
 
@@ -218,7 +218,7 @@ class ParameterMap:
         positive: Sequence[str] = (),
         bounds: Mapping[str, Bounds] | None = None,
     ) -> None:
-        self._model, self._named = model, (named := Named(model))
+        self._model, self._named = model, (named := NamedParameters(model))
         values, held = np.asarray(named.values(model), float), set(named.places(fixed, "fixed="))
         limits = named.limits(positive, bounds)
         given = {*named.places(positive, "positive="), *named.places(bounds or {}, "bounds=")}

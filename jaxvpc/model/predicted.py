@@ -11,11 +11,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from jaxvpc._numerics.random import fold_in
-from jaxvpc.model.residual import Error, Records, Symmetric
+from jaxvpc.model.residual import Error, PerRecord, Symmetric
 
 
 class Predicted(eqx.Module):
-    value: Records
+    value: PerRecord
     endpoint: Int[Array, "..."] | None
     fixed: tuple[Error, ...] | None
     varying: tuple[Error, ...] | None
@@ -30,10 +30,10 @@ class Predicted(eqx.Module):
         value, endpoint, varying = jax.tree.map(function, (self.value, self.endpoint, self.varying))
         return Predicted(value, endpoint, self.fixed, varying)
 
-    def at(self, value: Records) -> "Predicted":
+    def with_value(self, value: PerRecord) -> "Predicted":
         return Predicted(value, self.endpoint, self.fixed, self.varying)
 
-    def only(self, wanted: Any, *data: Any) -> tuple[Any, ...]:
+    def restricted_to(self, wanted: Any, *data: Any) -> tuple[Any, ...]:
         """These records and their data, with values on the others that every error takes, so that those leave no NaN
         in a gradient.
         """
@@ -48,7 +48,7 @@ class Predicted(eqx.Module):
         result = None
         for index in range(len(self.errors)):
             own = self.endpoint == index
-            safe, *values = self.only(own, *data)
+            safe, *values = self.restricted_to(own, *data)
             part = function(safe.errors[index], safe.value, *values)
             result = part if result is None else jax.tree.map(functools.partial(jnp.where, own), part, result)
         return result
@@ -57,7 +57,7 @@ class Predicted(eqx.Module):
         """For records that are shaped (replicate, observation), or have one row for all replicates."""
         records = self.map(lambda x: jnp.broadcast_to(x, (len(keys), self.value.shape[1])))
 
-        def one(key: Key[Array, ""], value: Records, endpoint: Any, varying: Any) -> Records:
+        def one(key: Key[Array, ""], value: PerRecord, endpoint: Any, varying: Any) -> PerRecord:
             count = len(self.errors)
             own = iter([key] if count == 1 else fold_in(key, jnp.arange(count, dtype=jnp.uint32)))
             row = Predicted(value, endpoint, self.fixed, varying)
@@ -69,26 +69,26 @@ class Predicted(eqx.Module):
         """Which records have a discrete outcome."""
         return self.each(lambda error, f: jnp.full(f.shape, error.discrete))
 
-    def moments(self) -> tuple[Records, Records]:
+    def moments(self) -> tuple[PerRecord, PerRecord]:
         return self.each(lambda error, f: error.moments(f))
 
-    def standardise(self, y: Any) -> Records:
+    def standardise(self, y: Any) -> PerRecord:
         return self.each(lambda error, f, y: error.standardise(y, f), y)
 
-    def log_tail(self, y: Any, side: Any) -> Records:
+    def log_tail(self, y: Any, side: Any) -> PerRecord:
         return self.each(lambda error, f, y, side: error.log_tail(y, f, side), y, side)
 
-    def log_likelihood(self, y: Any, censored: Any) -> Records:
+    def log_likelihood(self, y: Any, censored: Any) -> PerRecord:
         """The log-density of each value, or the log-probability of its censoring."""
         if censored is None:
             return self.each(lambda error, f, y: error.log_density(y, f), y)
-        (exact, value), (beyond, limit) = self.only(censored == 0, y), self.only(censored != 0, y)
+        (exact, value), (beyond, limit) = self.restricted_to(censored == 0, y), self.restricted_to(censored != 0, y)
         return jnp.where(censored == 0, exact.log_likelihood(value, None), beyond.log_tail(limit, censored))
 
-    def symmetric(self) -> tuple[Records, Records]:
+    def symmetric(self) -> tuple[PerRecord, PerRecord]:
         """The slope of the transform under which an error is symmetric, and the SD there. NaN for other errors."""
 
-        def parts(error: Error, f: Records) -> tuple[Records, Records]:
+        def parts(error: Error, f: PerRecord) -> tuple[PerRecord, PerRecord]:
             if not isinstance(error, Symmetric):
                 return f * jnp.nan, f * jnp.nan
             return jax.jvp(error.transform, (f,), (jnp.ones_like(f),))[1], error.scale(f)

@@ -6,20 +6,20 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array
 
-from jaxvpc.pk.structure import Dosing, Inputs, Reading, State, Structure, System, Values
+from jaxvpc.pk.structure import Amounts, Batched, ByCompartment, Dosing, Reading, Structure, System
 
 
 class _Stateless(System):
-    def initial(self) -> State:
+    def initial(self) -> Amounts:
         return ()
 
-    def advance(self, state: State, elapsed: Values, rates: Inputs, start: Values | None) -> State:
+    def advance(self, state: Amounts, elapsed: Batched, rates: ByCompartment, start: Batched | None) -> Amounts:
         return state
 
-    def observe(self, state: State, elapsed: Values | None, rates: Inputs) -> Reading:
+    def observe(self, state: Amounts, elapsed: Batched | None, rates: ByCompartment) -> Reading:
         return Reading(state, None)
 
-    def repeat(self, cycle: Callable[[State], State], interval: Values, count: Values) -> State:
+    def repeat(self, cycle: Callable[[Amounts], Amounts], interval: Batched, count: Batched) -> Amounts:
         return ()
 
 

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float
 
 from jaxvpc._numerics.arrays import epsilon
 from jaxvpc.pk.exact.matrix_exponential import double, propagate
-from jaxvpc.pk.states import Named
-from jaxvpc.pk.structure import Dosing, Inputs, Parameter, Reading, State, System, Values
+from jaxvpc.pk.states import NamedStates
+from jaxvpc.pk.structure import Amounts, Batched, ByCompartment, Dosing, Parameter, Reading, System
 
 _DOUBLINGS = {"float64": 36, "float32": 18}
 """A steady state is the sum of 2^this cycles, if the later half of them adds nothing."""
@@ -20,28 +20,28 @@ _DOUBLINGS = {"float64": 36, "float32": 18}
 
 class Exponential(System):
     matrix: Float[Array, "*batch state state"]
-    inflow: State
-    starting: State
+    inflow: Amounts
+    starting: Amounts
 
-    def initial(self) -> State:
+    def initial(self) -> Amounts:
         return self.starting
 
     def _batch_last(self, shape: tuple[int, ...]) -> Array:
         return jnp.moveaxis(jnp.broadcast_to(self.matrix, shape + self.matrix.shape[-2:]), (-2, -1), (0, 1))
 
-    def advance(self, state: State, elapsed: Values, rates: Inputs, start: Values | None) -> State:
+    def advance(self, state: Amounts, elapsed: Batched, rates: ByCompartment, start: Batched | None) -> Amounts:
         shape = state[0].shape
         inflow = jnp.stack([jnp.broadcast_to(x, shape) for x in self.add(self.inflow, rates)])
         return tuple(_advance(self._batch_last(shape), inflow, jnp.broadcast_to(elapsed, shape), jnp.stack(state)))
 
-    def observe(self, state: State, elapsed: Values | None, rates: Inputs) -> Reading:
+    def observe(self, state: Amounts, elapsed: Batched | None, rates: ByCompartment) -> Reading:
         return Reading(state, None)
 
     def for_history(self, replaces: Array) -> "Exponential":
         """The system's own inflow counts once, and so not with doses that are added to what is there."""
         return eqx.tree_at(lambda system: system.inflow, self, tuple(jnp.where(replaces, x, 0.0) for x in self.inflow))
 
-    def repeat(self, cycle: Callable[[State], State], interval: Values, count: Values) -> State:
+    def repeat(self, cycle: Callable[[Amounts], Amounts], interval: Batched, count: Batched) -> Amounts:
         """Only steady states come here."""
         shape = self.starting[0].shape
         left = jnp.stack(cycle(tuple(map(jnp.zeros_like, self.starting))))
@@ -60,7 +60,7 @@ def _advance(matrix: Array, inflow: Array, elapsed: Array, x: Array) -> Array:
     return propagator.carry(x) + propagator.gained
 
 
-class Linear(Named):
+class Linear(NamedStates):
     """dA/dt = rates·A + inflow, solved exactly, also where rates repeat (NONMEM's ADVAN5 and ADVAN7).
 
     Args:
@@ -86,7 +86,7 @@ class Linear(Named):
         inflow: Mapping[str, Parameter] | Sequence[Parameter] | None = None,
         dosing: Mapping[Any, Dosing] | None = None,
     ) -> None:
-        self._name(rates, "rates", output, dosing)
+        self._set_states(rates, "rates", output, dosing)
         rows: Any = rates
         self.rates = jnp.array([self.in_order(rows[name], f"rates[{name!r}]", default=0.0) for name in self.names])
         self.initial = self.in_order({} if initial is None else initial, "initial=", default=0.0)

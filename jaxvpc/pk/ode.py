@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from jaxvpc.errors import ModelError, listing, require_choice
 from jaxvpc.pk.solver import Solver, Status
-from jaxvpc.pk.states import Named, arguments_of
+from jaxvpc.pk.states import NamedStates, arguments_of
 from jaxvpc.pk.stepping.field import Field, LatestDose, argument_count
 from jaxvpc.pk.stepping.formula import Formula
 from jaxvpc.pk.stepping.nonlinear import Nonlinear
@@ -39,7 +39,7 @@ class Dose:
         return Dose(self._latest, names, int(number))
 
 
-class ODE(Named):
+class ODE(NamedStates):
     """Any system of ordinary differential equations (NONMEM's $DES). Doses and infusions are added for you.
 
     Args:
@@ -73,7 +73,7 @@ class ODE(Named):
         self.steady_state = steady_state
         if not callable(derivatives) or arguments_of(derivatives) not in (2, 3):
             raise ModelError("ODE takes a function, derivatives(t, state), as its first argument.")
-        self._name(initial, "initial=", output, dosing)
+        self._set_states(initial, "initial=", output, dosing)
         self.derivatives, self.initial = derivatives, self.in_order(initial, "initial=")
         self.solver = solver if isinstance(solver, Solver) else Solver(method="auto" if solver is None else solver)
 

@@ -23,7 +23,7 @@ def arguments_of(function: Callable[..., Any]) -> int:
     )
 
 
-class Named(Structure):
+class NamedStates(Structure):
     names: tuple[Any, ...] = eqx.field(static=True)
     """In the order of the compartments. The states of a tuple are named by their positions."""
     keyed: bool = eqx.field(static=True)
@@ -31,7 +31,7 @@ class Named(Structure):
     dosing: Mapping[int, Dosing]
     ranged: dict[str, Array]
 
-    def _name(self, states: Any, label: str, output: Any, dosing: Any) -> None:
+    def _set_states(self, states: Any, label: str, output: Any, dosing: Any) -> None:
         self.keyed = isinstance(states, Mapping)
         if not self.keyed and not isinstance(states, Sequence) and not jnp.ndim(states):
             raise ModelError(f"{label} is a dict or a tuple with an entry for each state, not {states!r}.")

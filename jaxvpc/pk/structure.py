@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from jaxvpc.pk.cycle import Cycle
 
 Parameter = Float[ArrayLike, ""]
-Values = Float[Array, "..."]
+Batched = Float[Array, "..."]
 """One value for each lane, sample or history of a block and each replicate, or what broadcasts to that."""
-State = tuple[Values, ...]
-Inputs = Mapping[int, Values]
+Amounts = tuple[Batched, ...]
+ByCompartment = Mapping[int, Batched]
 """Amounts or rates by compartment number. A compartment that the study never doses is absent."""
 
 MODIFIERS = ("bioavailability", "lag", "rate", "duration")
@@ -55,7 +55,7 @@ class Dosing(eqx.Module):
 class Reading(NamedTuple):
     observed: Any
     """What the structure's ``prediction`` takes."""
-    status: Values | None
+    status: Batched | None
 
 
 class System(eqx.Module):
@@ -66,18 +66,18 @@ class System(eqx.Module):
         """The state at the first record, and after a reset."""
 
     @abc.abstractmethod
-    def advance(self, state: Any, elapsed: Values, rates: Inputs, start: Values | None) -> Any:
+    def advance(self, state: Any, elapsed: Batched, rates: ByCompartment, start: Batched | None) -> Any:
         """The state after a time under constant input rates. The closed forms are not told when that starts."""
 
     @abc.abstractmethod
-    def observe(self, state: Any, elapsed: Values | None, rates: Inputs) -> Reading:
+    def observe(self, state: Any, elapsed: Batched | None, rates: ByCompartment) -> Reading:
         """What is measured now. Only the closed forms are asked about a further time."""
 
     @abc.abstractmethod
-    def repeat(self, cycle: "Cycle", interval: Values, count: Values) -> Any:
+    def repeat(self, cycle: "Cycle", interval: Batched, count: Batched) -> Any:
         """The state after the ``count`` cycles that come before this one. An infinite count gives the steady state."""
 
-    def add(self, state: Any, amounts: Inputs) -> Any:
+    def add(self, state: Any, amounts: ByCompartment) -> Any:
         return tuple(x + amounts[number] if number in amounts else x for number, x in enumerate(state, 1))
 
     @property
@@ -85,7 +85,7 @@ class System(eqx.Module):
         """Whether a steady state is that of one cycle in which the time runs from 0, as in NONMEM."""
         return False
 
-    def note(self, state: Any, amount: Values, compartment: Array, time: Values | None) -> Any:
+    def record_dose(self, state: Any, amount: Batched, compartment: Array, time: Batched | None) -> Any:
         """Learn of a dose as it was written, and of the time at which it starts."""
         return state
 
@@ -96,7 +96,7 @@ class System(eqx.Module):
     def join(self, state: Any, earlier: Any, replaces: Array) -> Any:
         return tuple(jnp.where(replaces, 0.0, x) + y for x, y in zip(state, earlier, strict=True))
 
-    def spoil(self, state: Any, where: Array) -> Any:
+    def mark_failed(self, state: Any, where: Array) -> Any:
         return tuple(jnp.where(where, jnp.nan, x) for x in state)
 
 

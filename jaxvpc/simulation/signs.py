@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float
 from jaxvpc._numerics.arrays import as_float
 from jaxvpc.engine.planning import schedule_for
 from jaxvpc.model.model import Model
-from jaxvpc.model.parameters import Named
+from jaxvpc.model.parameters import NamedParameters
 from jaxvpc.pk.linear import Linear
 from jaxvpc.pk.ode import ODE
 from jaxvpc.pk.stepping.field import LatestDose
@@ -41,10 +41,10 @@ class AtZero(enum.Enum):
 
 
 def behaviour_at_zero(model: Model, study: Study, places: Sequence[int]) -> list[AtZero]:
-    """For each of these places in ``Named``. The parameters there are not 0."""
+    """For each of these places in ``NamedParameters``. The parameters there are not 0."""
     if not places:
         return []
-    chosen = np.eye(len(Named(model).names))[list(places)]
+    chosen = np.eye(len(NamedParameters(model).names))[list(places)]
     values, slopes, rates = (np.asarray(x, float) for x in _probe(model, _covariates(model, study), chosen))
     # Each is now shaped (share, parameter, value).
     with np.errstate(all="ignore"):
@@ -79,7 +79,7 @@ def _probe(
     model: Model, covariates: Mapping[str, Rows], chosen: Float[Array | np.ndarray, "probed parameter"]
 ) -> list[Float[Array, "share probed _value"]]:
     """All that the model computes, its slope in the probed θ, and its rates."""
-    model, named = as_float(model), Named(model)
+    model, named = as_float(model), NamedParameters(model)
     estimates = jnp.asarray(named.values(model), float)
 
     def at(share: Array, direction: Array, row: dict[str, Array]) -> tuple[Array, Array, Array]:
@@ -116,7 +116,7 @@ def _values(model: Model, row: dict[str, Array], size: Float[Array, ""]) -> Floa
     values = [
         [jnp.where(in_range(name, x), 0.0, jnp.nan) for name, x in (*structure.parameters().items(), *modifiers)],
         structure.prediction(observed, time),
-        model.own_error(eta, covariates, structure.state(observed)),
+        model.error_at(eta, covariates, structure.state(observed)),
     ]
     if isinstance(structure, ODE | Linear):
         values += [structure.initial, _rates(structure, jnp.full(structure.compartments, size), time)]

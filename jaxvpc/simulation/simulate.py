@@ -13,7 +13,7 @@ from jaxvpc.engine.plan import Plan
 from jaxvpc.engine.planning import for_study, plan_for
 from jaxvpc.engine.prediction import Packed, predict_packed, unpack
 from jaxvpc.model.model import Model
-from jaxvpc.model.parameters import Named
+from jaxvpc.model.parameters import NamedParameters
 from jaxvpc.model.predicted import Predicted
 from jaxvpc.model.refusal import refuse_singular
 from jaxvpc.simulation.targets import Conditional, Target, resolve
@@ -68,7 +68,7 @@ class Simulator(eqx.Module):
         model, subjects, (own, _, parameter_keys) = as_float(self.model), self.plan.subjects, _streams(keys)
         if self.drawn is None:
             return self.target.effects(model, own, subjects), None
-        drawn, named = as_float(self.drawn), Named(model)
+        drawn, named = as_float(self.drawn), NamedParameters(model)
 
         def one(key: Array, parameter_key: Array, index: Any) -> Any:
             chosen = named.build(model, drawn.values(parameter_key, index))

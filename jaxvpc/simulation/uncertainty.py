@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Key, UInt32
 
 from jaxvpc.errors import ModelError, listing
 from jaxvpc.model.model import Model
-from jaxvpc.model.parameters import Bounds, Named, as_matrix
+from jaxvpc.model.parameters import Bounds, NamedParameters, as_matrix
 from jaxvpc.simulation.scatter import Scatter, fit_scatter
 from jaxvpc.simulation.signs import AtZero, behaviour_at_zero
 from jaxvpc.study.study import Study
@@ -31,7 +31,7 @@ class ParameterSampler(eqx.Module):
 
     @abc.abstractmethod
     def values(self, key: Key[Array, ""], index: UInt32[Array, ""]) -> Float[Array, " parameter"]:
-        """One replicate's parameters, in the order of ``Named``."""
+        """One replicate's parameters, in the order of ``NamedParameters``."""
 
 
 class Uncertainty(abc.ABC):
@@ -80,7 +80,7 @@ class Covariance(Uncertainty):
         self.matrices = matrices
 
     def for_model(self, model: Model, study: Study) -> ParameterSampler:
-        named = Named(model)
+        named = NamedParameters(model)
         factor = np.zeros((len(named.names), len(self.matrix)))
         factor[named.places(self.matrix.index, "The covariance matrix")] = self._factor()
         estimates, limits = np.asarray(named.values(model), float), named.limits(self.positive, self.bounds)
@@ -145,14 +145,13 @@ class Draws(Uncertainty):
 
     def table(self, model: Model) -> pd.DataFrame:
         """Every parameter of every draw."""
-        named = Named(model)
+        named = NamedParameters(model)
         draws: Any = self.draws
         if isinstance(draws, Model):
             first = jax.tree.map(lambda x: x[0] if eqx.is_array(x) and x.ndim else x, draws)
-            if Named(first).names != named.names:
-                raise ModelError(
-                    f"The draws have {listing(Named(first).names, 40)}, and the model {listing(named.names, 40)}."
-                )
+            names = NamedParameters(first).names
+            if names != named.names:
+                raise ModelError(f"The draws have {listing(names, 40)}, and the model {listing(named.names, 40)}.")
             return pd.DataFrame(np.asarray(eqx.filter_vmap(named.values)(draws), float), columns=named.names)
         columns = {}
         for path, values in jax.tree.leaves_with_path(
@@ -178,7 +177,7 @@ class Draws(Uncertainty):
 
 def _require_valid(draws: Float[np.ndarray, "draw parameter"], model: Model, study: Study) -> None:
     """Refuse the sets that are no model. A negative SD or EC50 would give finite values, and so go unnoticed."""
-    named = Named(model)
+    named = NamedParameters(model)
     low, high = named.limits().T
     outside = (draws < low) | (draws > high) | ((draws == low) & (low != 0))
     flipped = draws * np.asarray(named.values(model), float) < 0

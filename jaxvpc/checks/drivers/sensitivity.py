@@ -17,7 +17,7 @@ from jaxvpc.checks.drivers.expected import smooth_form, terms_of
 from jaxvpc.checks.result import Result
 from jaxvpc.checks.smooth import Cells, OfVPC, Smooth, Spread
 from jaxvpc.engine.planning import plan_for
-from jaxvpc.model.parameters import Named
+from jaxvpc.model.parameters import NamedParameters
 from jaxvpc.model.refusal import singular_effects
 from jaxvpc.simulation.replicates import Replicates, require_replicates
 from jaxvpc.simulation.runtime.kernels import compiled
@@ -98,12 +98,12 @@ class _Varied(eqx.Module):
 
     def now(self) -> Vector:
         model = self.simulator.model
-        chosen = jnp.asarray(Named(model).values(model), float)[np.array(self.places, int)]
+        chosen = jnp.asarray(NamedParameters(model).values(model), float)[np.array(self.places, int)]
         return jnp.concatenate([chosen, jnp.ones(len(self.columns))])
 
     def at(self, numbers: Vector) -> Simulator:
         simulator, split = as_float(self.simulator), len(self.places)
-        named = Named(simulator.model)
+        named = NamedParameters(simulator.model)
         every = jnp.asarray(named.values(simulator.model), float).at[np.array(self.places, int)].set(numbers[:split])
         scaled = {name: self.study.values[name] * x for name, x in zip(self.columns, numbers[split:], strict=True)}
         model = named.build(simulator.model, every)
@@ -179,7 +179,7 @@ def _undefined(varied: _Varied, steps: Vector | None, failed: Bool[np.ndarray, "
     flags = zeros
     if not isinstance(varied.simulator.target, Conditional):
         flags = eqx.tree_at(lambda model: model.effects, zeros, singular_effects(varied.simulator.model.effects))
-    singular = np.asarray(Named(flags).values(flags))[list(varied.places)]
+    singular = np.asarray(NamedParameters(flags).values(flags))[list(varied.places)]
     reasons = dict.fromkeys(np.flatnonzero(failed).tolist(), _NOT_FINITE)
     if steps is not None:
         reasons |= dict.fromkeys(np.flatnonzero(np.isnan(np.asarray(steps))).tolist(), _NO_STEP)
@@ -199,7 +199,7 @@ def sensitivity(
     source = require_replicates(replicates).simulated("Sensitivities")
     if source.simulator.drawn is not None:
         raise ValueError("Sensitivities are taken at one set of parameters. Leave out uncertainty=.")
-    model, study, named = source.model, replicates.study, Named(source.model)
+    model, study, named = source.model, replicates.study, NamedParameters(source.model)
     places = list(dict.fromkeys(named.places(named.names if parameters is None else parameters, "parameters=")))
     scaled = tuple(map(canonical, [columns] if isinstance(columns, str) else columns))
     names = [*(named.names[place] for place in places), *(f"factor on {name}" for name in scaled)]

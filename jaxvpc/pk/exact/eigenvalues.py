@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 
 from jaxvpc._numerics.arrays import epsilon
-from jaxvpc.pk.structure import Values
+from jaxvpc.pk.structure import Batched
 
 
 def disposition_rates(
-    elimination: Values, outward: tuple[Values, ...], inward: tuple[Values, ...]
-) -> tuple[tuple[Values, ...], tuple[Values, ...]]:
+    elimination: Batched, outward: tuple[Batched, ...], inward: tuple[Batched, ...]
+) -> tuple[tuple[Batched, ...], tuple[Batched, ...]]:
     """The rates λ, fastest first, and for each but the first 1/∏(λⱼ − λ) over the others.
 
     ``outward`` holds k12 and k13, and ``inward`` k21 and k31; the inward rates are positive.
@@ -38,11 +38,11 @@ def disposition_rates(
     return rates, (-a * c, b * c)
 
 
-def _at_least(x: Values, floor: float) -> Values:
+def _at_least(x: Batched, floor: float) -> Batched:
     return jnp.where(x < floor, floor, x)
 
 
-def _largest_eigenvalue(a: Values, b: Values, c: Values, ab: Values, ac: Values) -> Values:
+def _largest_eigenvalue(a: Batched, b: Batched, c: Batched, ab: Batched, ac: Batched) -> Batched:
     """That of the symmetric matrix with diagonal a, b, c, trace 1, and squared couplings ab and ac."""
     a, b, c = a - 1 / 3, b - 1 / 3, c - 1 / 3
     spread = jnp.sqrt((a * a + b * b + c * c + 2 * (ab + ac)) / 6)

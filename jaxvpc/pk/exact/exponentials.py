@@ -7,18 +7,18 @@ import jax.numpy as jnp
 
 from jaxvpc._numerics.arrays import materialise
 from jaxvpc._numerics.elementary import exp2, polynomial
-from jaxvpc.pk.structure import Values
+from jaxvpc.pk.structure import Batched
 
 _RELATIVE_EXPONENTIAL = [1 / math.factorial(n + 1) for n in range(8)]
 
 
 @jax.jit
-def decay(rate: Values, time: Values) -> Values:
+def decay(rate: Batched, time: Batched) -> Batched:
     """exp(−rate·time), for a product that is not negative."""
     return exp2(rate * (time * -math.log2(math.e)))
 
 
-def _series(z: Values) -> tuple[Values, Values]:
+def _series(z: Batched) -> tuple[Batched, Batched]:
     """Where exp(z) − 1 would cancel, and (exp(z) − 1)/z there."""
     reach, terms = (0.005, 5) if z.dtype == jnp.float64 else (0.4, 7)
     near = jnp.abs(z) < reach
@@ -27,7 +27,9 @@ def _series(z: Values) -> tuple[Values, Values]:
 
 @jax.custom_jvp
 @jax.jit
-def convolution(first: Values, second: Values | float, time: Values, left: Values, right: Values | float) -> Values:
+def convolution(
+    first: Batched, second: Batched | float, time: Batched, left: Batched, right: Batched | float
+) -> Batched:
     """∫ exp(−first·(time − s))·exp(−second·s) ds from 0 to time, given the two decays over that time.
 
     This is (left − right)/(second − first), and a series where that would cancel.
@@ -39,7 +41,7 @@ def convolution(first: Values, second: Values | float, time: Values, left: Value
 
 @convolution.defjvp
 @jax.jit
-def _convolution_jvp(primals: tuple[Values, ...], tangents: tuple[Values, ...]) -> tuple[Values, Values]:
+def _convolution_jvp(primals: tuple[Batched, ...], tangents: tuple[Batched, ...]) -> tuple[Batched, Batched]:
     """The decays follow from the rates and the time, so their tangents are not needed."""
     first, second, time = primals[:3]
     left, right = materialise(primals[3:])
@@ -56,13 +58,15 @@ def _convolution_jvp(primals: tuple[Values, ...], tangents: tuple[Values, ...]) 
     return convolution(*primals), changes[0] + changes[1] + changes[2]
 
 
-def filled(rate: Values, time: Values, decayed: Values) -> Values:
+def filled(rate: Batched, time: Batched, decayed: Batched) -> Batched:
     """(1 − exp(−rate·time))/rate: what a unit input leaves after that time."""
     return convolution(rate, 0.0, time, decayed, 1.0)
 
 
 @jax.jit
-def geometric_sum(rate: Values, interval: Values, count: Values, once: Values, whole: Values) -> tuple[Values, Values]:
+def geometric_sum(
+    rate: Batched, interval: Batched, count: Batched, once: Batched, whole: Batched
+) -> tuple[Batched, Batched]:
     """1 + r + ... + r^(count − 1), and 1 − r, given r = ``once`` and r^count = ``whole``. The count may be infinite."""
     z, endless = rate * interval, jnp.isinf(count)
     count = jnp.where(endless, 1.0, count)

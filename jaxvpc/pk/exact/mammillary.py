@@ -14,29 +14,29 @@ import jax.numpy as jnp
 
 from jaxvpc._numerics.arrays import materialise
 from jaxvpc.pk.exact.exponentials import convolution, decay, filled, geometric_sum
-from jaxvpc.pk.structure import Inputs, Reading, State, System, Values
+from jaxvpc.pk.structure import Amounts, Batched, ByCompartment, Reading, System
 
 
 class _Response(NamedTuple):
     """How one first-order process answers each kind of input."""
 
-    kept: Values
+    kept: Batched
     """To an amount that is there at the start."""
-    infused: Values | None
+    infused: Batched | None
     """To a constant unit rate."""
-    absorbed: Values | None
+    absorbed: Batched | None
     """To a unit rate that decays as the depot does."""
 
 
 class Mammillary(System):
-    absorption: Values | None
-    outflow: Values
+    absorption: Batched | None
+    outflow: Batched
     """k10 + k12 + k13."""
-    outward: tuple[Values, ...]
-    inward: tuple[Values, ...]
-    rates: tuple[Values, ...]
-    scales: tuple[Values, ...]
-    per_volume: Values
+    outward: tuple[Batched, ...]
+    inward: tuple[Batched, ...]
+    rates: tuple[Batched, ...]
+    scales: tuple[Batched, ...]
+    per_volume: Batched
 
     @property
     def _central(self) -> int:
@@ -45,16 +45,16 @@ class Mammillary(System):
     def initial(self) -> tuple[float, ...]:
         return (0.0,) * (self._central + len(self.rates))
 
-    def advance(self, state: State, elapsed: Values, rates: Inputs, start: Values | None) -> State:
+    def advance(self, state: Amounts, elapsed: Batched, rates: ByCompartment, start: Batched | None) -> Amounts:
         responses = self._responses(elapsed, infusing=bool(rates))
         return self._apply(materialise(responses) if len(state) > 1 else responses, state, rates)
 
-    def observe(self, state: State, elapsed: Values | None, rates: Inputs) -> Reading:
+    def observe(self, state: Amounts, elapsed: Batched | None, rates: ByCompartment) -> Reading:
         if elapsed is not None:
             state = self._apply(self._responses(elapsed, infusing=bool(rates)), state, rates)
         return Reading(state[self._central] * self.per_volume, None)
 
-    def repeat(self, cycle: Callable[[State], State], interval: Values, count: Values) -> State:
+    def repeat(self, cycle: Callable[[Amounts], Amounts], interval: Batched, count: Batched) -> Amounts:
         """Sum the geometric series of one cycle's remains."""
         endless = jnp.isinf(count)
         once = materialise(self._responses(interval, infusing=False))
@@ -79,10 +79,10 @@ class Mammillary(System):
         start = tuple(jnp.zeros_like(interval) for _ in self.initial())
         return self._apply(materialise(responses), materialise(cycle(start)), {})
 
-    def _responses(self, time: Values, *, infusing: bool) -> list[_Response]:
+    def _responses(self, time: Batched, *, infusing: bool) -> list[_Response]:
         """The depot's response, if there is one, and then that of each disposition rate."""
 
-        def response(rate: Values, depot: _Response | None) -> _Response:
+        def response(rate: Batched, depot: _Response | None) -> _Response:
             kept = decay(rate, time)
             return _Response(
                 kept,
@@ -93,10 +93,10 @@ class Mammillary(System):
         depot = None if self.absorption is None else response(self.absorption, None)
         return [*([] if depot is None else [depot]), *(response(rate, depot) for rate in self.rates)]
 
-    def _apply(self, responses: Sequence[Any], state: State, rates: Inputs) -> State:
+    def _apply(self, responses: Sequence[Any], state: Amounts, rates: ByCompartment) -> Amounts:
         central = self._central
 
-        def content(response: Any, index: int) -> Values:
+        def content(response: Any, index: int) -> Batched:
             amount = response.kept * state[index]
             return amount + response.infused * rates[index + 1] if index + 1 in rates else amount
 
@@ -113,7 +113,7 @@ class Mammillary(System):
         depot = [content(responses[0], 0)] if central else []
         return (*depot, *(_total(terms) for terms in zip(modes[0], *parts, strict=True)))
 
-    def _project(self, mode: int, amounts: list[Values]) -> list[Values]:
+    def _project(self, mode: int, amounts: list[Batched]) -> list[Batched]:
         d0, *rest = (outflow - self.rates[mode] for outflow in (self.outflow, *self.inward))
         if len(rest) == 1:
             adjugate = [[rest[0], self.inward[0]], [self.outward[0], d0]]
@@ -127,5 +127,5 @@ class Mammillary(System):
         return [self.scales[mode - 1] * _total(map(operator.mul, row, amounts)) for row in adjugate]
 
 
-def _total(terms: Iterable[Values]) -> Values:
+def _total(terms: Iterable[Batched]) -> Batched:
     return functools.reduce(operator.add, terms)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxvpc.pk.stepping.formula import Formula
 from jaxvpc.pk.stepping.zeros import zero_results
-from jaxvpc.pk.structure import Inputs
+from jaxvpc.pk.structure import ByCompartment
 from jaxvpc.pk.switching.switches import Outcomes, Point, Switches
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Parameters(NamedTuple):
     """What is constant in an interval. Lanes lie on the last axis."""
 
     closed_over: tuple[Array, ...]
-    rates: Inputs
+    rates: ByCompartment
     start: Lanes | None
     stretch: Lanes
     """The interval's length over its value: 1, with the derivative that carries those of lags and durations."""

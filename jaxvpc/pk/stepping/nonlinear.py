@@ -20,7 +20,7 @@ from jaxvpc.pk.stepping.field import Field, LatestDose, Mode, Parameters, argume
 from jaxvpc.pk.stepping.problem import Problem
 from jaxvpc.pk.stepping.steady import Amounts, steady_state
 from jaxvpc.pk.stepping.tolerances import absolute_tolerances
-from jaxvpc.pk.structure import Inputs, Reading, System, Values
+from jaxvpc.pk.structure import Batched, ByCompartment, Reading, System
 
 _STEADY_TIGHTENING = 10
 """A cycle's error adds up over the cycles that a steady state remembers."""
@@ -36,7 +36,7 @@ class Trajectory(NamedTuple):
 class Nonlinear(System):
     closed_over: tuple[Array, ...]
     starting: Amounts
-    status: Values
+    status: Batched
     field: Field = eqx.field(static=True)
     solver: Solver = eqx.field(static=True)
     repeats_one_cycle: bool = eqx.field(static=True)
@@ -53,12 +53,12 @@ class Nonlinear(System):
         control = Control(zero, zero, (zero,) * len(amounts), self.status, mode)
         return Trajectory(amounts, dict.fromkeys(self.field.doses, LatestDose(zero, zero, zero)), control)
 
-    def add(self, state: Trajectory, amounts: Inputs) -> Trajectory:
+    def add(self, state: Trajectory, amounts: ByCompartment) -> Trajectory:
         dosed = sum((jnp.abs(x) for x in amounts.values()), jnp.zeros(())) > 0
         control = state.control._replace(step=jnp.where(dosed, 0.0, state.control.step))
         return Trajectory(super().add(state.amounts, amounts), state.doses, control)
 
-    def note(self, state: Trajectory, amount: Values, compartment: Array, time: Values | None) -> Trajectory:
+    def record_dose(self, state: Trajectory, amount: Batched, compartment: Array, time: Batched | None) -> Trajectory:
         doses, step = {}, state.control.step
         for number, latest in state.doses.items():
             assert time is not None
@@ -67,7 +67,7 @@ class Nonlinear(System):
             step = jnp.where(given, 0.0, step)
         return Trajectory(state.amounts, doses, state.control._replace(step=step))
 
-    def advance(self, state: Trajectory, elapsed: Values, rates: Inputs, start: Values | None) -> Trajectory:
+    def advance(self, state: Trajectory, elapsed: Batched, rates: ByCompartment, start: Batched | None) -> Trajectory:
         shape = state.control.status.shape
         elapsed = jnp.broadcast_to(elapsed, shape)
         length = lax.stop_gradient(jnp.where(elapsed > 0, elapsed, 1.0))
@@ -97,7 +97,7 @@ class Nonlinear(System):
         doses = {number: dose._replace(elapsed=dose.elapsed + elapsed) for number, dose in state.doses.items()}
         return Trajectory(y, doses, control)
 
-    def observe(self, state: Trajectory, elapsed: Values | None, rates: Inputs) -> Reading:
+    def observe(self, state: Trajectory, elapsed: Batched | None, rates: ByCompartment) -> Reading:
         return Reading(state.amounts, state.control.status)
 
     def for_history(self, replaces: Array) -> "Nonlinear":
@@ -117,7 +117,7 @@ class Nonlinear(System):
             self.repeats_one_cycle,
         )
 
-    def repeat(self, cycle: Cycle, interval: Values, count: Values) -> Trajectory:
+    def repeat(self, cycle: Cycle, interval: Batched, count: Batched) -> Trajectory:
         """Only steady states come here. A finite count marks padding."""
         wanted, start = jnp.isinf(count), self.initial()
         start = start._replace(amounts=tuple(jnp.where(wanted, x, 0.0) for x in start.amounts))
@@ -135,15 +135,15 @@ class Nonlinear(System):
             state, found = steady_state(once, start.amounts, tolerance)
         failed = ~found & wanted & (self.status == 0)
         control = state.control._replace(status=jnp.where(failed, float(Status.NO_STEADY_STATE), state.control.status))
-        return self.spoil(state._replace(control=control), failed)
+        return self.mark_failed(state._replace(control=control), failed)
 
     def join(self, state: Trajectory, earlier: Trajectory, replaces: Array) -> Trajectory:
         amounts = super().join(state.amounts, earlier.amounts, replaces)
         status = jnp.where(state.control.status == 0, earlier.control.status, state.control.status)
         return Trajectory(amounts, earlier.doses, earlier.control._replace(status=status))
 
-    def spoil(self, state: Trajectory, where: Array) -> Trajectory:
-        return state._replace(amounts=super().spoil(state.amounts, where))
+    def mark_failed(self, state: Trajectory, where: Array) -> Trajectory:
+        return state._replace(amounts=super().mark_failed(state.amounts, where))
 
 
 def _steady_tolerance(solver: Solver, state: Trajectory) -> Amounts:

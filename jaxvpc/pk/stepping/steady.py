@@ -16,9 +16,9 @@ from jaxtyping import Array, Bool
 from jaxvpc._numerics.arrays import epsilon
 from jaxvpc._numerics.matrices import product
 from jaxvpc.pk.stepping.steppers import Sparse, factorise, substitute
-from jaxvpc.pk.structure import Values
+from jaxvpc.pk.structure import Batched
 
-Amounts = tuple[Values, ...]
+Amounts = tuple[Batched, ...]
 State = TypeVar("State")
 
 _MOST_ITERATIONS, _GROWTH, _SQUARINGS = 50, 30.0, 8
@@ -28,7 +28,7 @@ _EXACT_ORDERS = 3
 class _Search(NamedTuple):
     iteration: Array
     x: Amounts
-    cycles: Values
+    cycles: Batched
     jacobian: Array
     found: Array
     done: Array

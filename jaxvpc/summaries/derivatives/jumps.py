@@ -123,7 +123,7 @@ def _placeholder(model: Model, plan: Plan) -> _Record:
 
 def _errors(model: Model, plan: Plan, structure: Structure, record: _Record) -> tuple[Error, ...]:
     covariates = record.covariates | record.sample_covariates
-    errors = model.own_error(record.eta, covariates, structure.state(record.observed))
+    errors = model.error_at(record.eta, covariates, structure.state(record.observed))
     return by_endpoint(errors, plan.features.endpoints)
 
 
