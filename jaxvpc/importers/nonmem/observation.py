@@ -11,7 +11,7 @@ from jaxvpc.importers.nonmem.graph import COMPARISONS, Graph, Node, evaluate, le
 from jaxvpc.importers.nonmem.population import Population
 from jaxvpc.importers.nonmem.rows import Rows
 from jaxvpc.importers.nonmem.stream import Line
-from jaxvpc.model.residual import Records, RecordsLike, Symmetric
+from jaxvpc.model.residual import PerRecord, PerRecordLike, Symmetric
 from jaxvpc.study.records import starts
 
 
@@ -32,21 +32,21 @@ class AdditiveOrLogNormal(Symmetric):
     def __init__(self, sd: Any, logarithmic: Any) -> None:
         self.sd, self.logarithmic, self.df = sd, logarithmic, None
 
-    def scale(self, prediction: Records) -> Records:
+    def scale(self, prediction: PerRecord) -> PerRecord:
         return self.sd * jnp.ones_like(prediction)
 
-    def transform(self, y: RecordsLike) -> Records:
+    def transform(self, y: PerRecordLike) -> PerRecord:
         return jnp.where(self.logarithmic > 0, jnp.log(jnp.where(self.logarithmic > 0, y, 1.0)), y)
 
-    def sample(self, key: Key[Array, ""], prediction: Records) -> Records:
+    def sample(self, key: Key[Array, ""], prediction: PerRecord) -> PerRecord:
         noise = self.sd * self._noise(key, prediction.shape)
         return jnp.where(self.logarithmic > 0, prediction * jnp.exp(self.logarithmic * noise), prediction + noise)
 
-    def moments(self, prediction: Records) -> tuple[Records, Records]:
+    def moments(self, prediction: PerRecord) -> tuple[PerRecord, PerRecord]:
         mean = prediction * jnp.exp(self.logarithmic * self.sd**2 / 2)
         return mean, jnp.where(self.logarithmic > 0, mean**2 * jnp.expm1(self.logarithmic * self.sd**2), self.sd**2)
 
-    def log_density(self, y: RecordsLike, prediction: RecordsLike) -> Records:
+    def log_density(self, y: PerRecordLike, prediction: PerRecordLike) -> PerRecord:
         return super().log_density(y, prediction) - self.logarithmic * self.transform(y)
 
 
@@ -60,7 +60,7 @@ class OfPrediction(Symmetric):
     def __init__(self, theta: dict[str, Any], formula: Node) -> None:
         self.theta, self.formula, self.df = {name: theta[name] for name in leaves([formula], "theta")}, formula, None
 
-    def scale(self, prediction: Records) -> Records:
+    def scale(self, prediction: PerRecord) -> PerRecord:
         (sd,) = evaluate(jnp, [self.formula], lambda node: self.theta[node.value] if node.op == "theta" else prediction)
         return sd * jnp.ones_like(prediction)
 
