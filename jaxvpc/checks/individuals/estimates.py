@@ -131,6 +131,10 @@ class EffectEstimates(Result, Estimates):
             for (name, sd), variance in zip(_deviations(self.model).items(), variances, strict=True)
         }
 
+    def by_id(self) -> tuple[pd.Index, dict[str, Float[np.ndarray, " subject"]]]:
+        """The subjects' labels, and each effect's values in that order."""
+        return self.study.subjects, self.eta
+
     def to_frame(self) -> pd.DataFrame:
         """One row for each subject: ID, each effect, its posterior SD, and the status."""
         errors = {f"{name}_sd": self.covariance[:, i, i] ** 0.5 for i, name in enumerate(self.eta)}
