@@ -14,6 +14,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jaxvpc._numerics import unstable
+
 T = TypeVar("T")
 CPU_BACKENDS = ("cpu",)
 _CACHED_VALUES = 4096
@@ -34,7 +36,7 @@ def shape_of(array: Any) -> jax.ShapeDtypeStruct:
 
 
 def is_concrete(tree: Any) -> bool:
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return not any(isinstance(leaf, unstable.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def as_leaves(tree: T) -> T:
@@ -62,7 +64,7 @@ def as_float(tree: T) -> T:
 
 def materialise(tree: T) -> T:
     """Have XLA compute these values once and store them, where it would recompute them for each use."""
-    return lax.optimization_barrier(tree)
+    return unstable.barrier(tree)
 
 
 def full_precision(function: Callable[..., T]) -> Callable[..., T]:
@@ -85,11 +87,7 @@ def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
 
     Otherwise each operation is dispatched by itself, which takes as long as its work on 64 lanes.
     """
-    if not on_cpu() or jax.__version_info__ < (0, 12):
-        return function
-    from jax.experimental.xla_metadata import xla_metadata_call
-
-    return xla_metadata_call(function, xla_cpu_small_call="true", inlineable="false")
+    return unstable.as_one_cpu_kernel(function) if on_cpu() else function
 
 
 def in_batches(function: Callable[..., T], *arguments: Any, values: int) -> T:

@@ -16,6 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxvpc._numerics import unstable
 from jaxvpc._pinning.ownership import is_foundation, is_users, is_users_class, package_of
 from jaxvpc._pinning.parts import Use, part_read, uses_of, uses_of_self
 from jaxvpc._pinning.reads import reads_of
@@ -38,7 +39,7 @@ Setting = tuple[object, str, object]
 
 _JITTED, _CACHED = type(jax.jit(abs)), type(functools.cache(abs))
 _LOCKS = type(threading.Lock()), type(threading.RLock())
-_NEVER_COPIED = (CodeType, ComparedByValue, jax.Array, jax.core.Tracer, io.IOBase, *_LOCKS)
+_NEVER_COPIED = (CodeType, ComparedByValue, jax.Array, unstable.Tracer, io.IOBase, *_LOCKS)
 _SETTINGS = (Number, str, np.ndarray, jax.Array, dict, list, tuple, ModuleType)
 """What is recorded when the user's code reads it from an installed package."""
 
@@ -204,8 +205,8 @@ class _Recorder(pickle.Pickler):
         # The two that remember results start afresh in the copy: what they remember may be of other globals.
         if kind is _CACHED:
             return _cached, (value.__wrapped__,)
-        if kind is _JITTED and hasattr(value, "_jit_info"):
-            return _jitted, (value.__wrapped__, value._jit_info.static_argnums, value._jit_info.static_argnames)
+        if kind is _JITTED and (static := unstable.static_arguments(value)):
+            return _jitted, (value.__wrapped__, *static)
         return None
 
     def _object(self, value: object) -> Reduction:

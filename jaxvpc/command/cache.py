@@ -6,9 +6,10 @@ import platform
 import re
 from pathlib import Path
 
-import jax
 import jaxlib
 import platformdirs
+
+from jaxvpc._numerics import unstable
 
 
 def _processor() -> str:
@@ -19,17 +20,19 @@ def _processor() -> str:
     return hashlib.sha256(repr((platform.machine(), lines or platform.processor())).encode()).hexdigest()[:12]
 
 
-def use_cache() -> None:
-    """A setting of the user's own stands. What is loaded is run, so a folder that others can write to is not used."""
-    if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
-        return
+def _private_folder() -> str | None:
+    """What is loaded is run, so a folder that others can write to is not used."""
     root = platformdirs.user_cache_path("jaxvpc", appauthor=False)
     try:
         root.mkdir(0o700, parents=True, exist_ok=True)
         status = root.stat()
     except OSError:
-        return
+        return None
     if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o077):
-        return
-    jax.config.update("jax_compilation_cache_dir", str(root / f"jaxlib-{jaxlib.__version__}-{_processor()}"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        return None
+    return str(root / f"jaxlib-{jaxlib.__version__}-{_processor()}")
+
+
+def use_cache() -> None:
+    """Keep compiled code for the next run. A folder that the user has set for JAX stands."""
+    unstable.use_compilation_cache(_private_folder)

@@ -2,17 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
-from jaxvpc._numerics.arrays import is_concrete
 from jaxvpc.pk.linear import Linear
 from jaxvpc.pk.ode import ODE
 from jaxvpc.pk.states import NamedStates
 from jaxvpc.pk.stepping.field import LatestDose
-from jaxvpc.pk.stepping.zeros import zero_results
+from jaxvpc.pk.stepping.zeros import always_zero
 from jaxvpc.pk.structure import Structure
 
 
@@ -44,6 +41,4 @@ def stays_empty(build: Callable[[], Structure]) -> bool:
             return (*structure.initial, *rates)
         return () if structure.closed else (time,)
 
-    traced = jax.make_jaxpr(sources)(jnp.ones(()))
-    constants = [is_concrete(value) and not np.any(value) for value in traced.consts]
-    return all(zero_results(traced.jaxpr, [*constants, False]))
+    return always_zero(sources, jnp.ones(()))

@@ -29,7 +29,7 @@ STEPPED_VECTOR = 64
 
 def _unknown() -> jax.Array:
     """A traced value, so that a Python branch on it fails at once, with advice."""
-    return jax.lax.optimization_barrier(jnp.ones(()))
+    return jnp.exp(jnp.zeros(()))
 
 
 class _Reads(dict[str, jax.Array]):

@@ -1,12 +1,13 @@
 """The checks in a report, and what is said of each."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from jaxvpc._numerics.unstable import chosen_device, thread_pool
 from jaxvpc.checks.drivers.sensitivity import sensitivity
 from jaxvpc.checks.drivers.targets import compare_targets
 from jaxvpc.checks.individuals.estimates import estimate_effects
@@ -16,7 +17,7 @@ from jaxvpc.checks.statistics import SD
 from jaxvpc.checks.vpc.result import vpc
 from jaxvpc.importers.nonmem.read import NonmemRun
 from jaxvpc.simulation.replicates import Replicates
-from jaxvpc.simulation.runtime.devices import chosen_device, cores
+from jaxvpc.simulation.runtime.devices import cores
 from jaxvpc.simulation.runtime.tiles import with_own_settings
 
 _FOR_SENSITIVITIES = 256
@@ -110,7 +111,7 @@ def run_checks(
         "predictions": lambda: compare_predictions(replicates, eta=effects()),
     }
     started: dict[str, Future[Any]] = {}
-    pool = ThreadPoolExecutor(1 if replicates.shared else min(cores(), 4))
+    pool = thread_pool(1 if replicates.shared else min(cores(), 4))
     try:
         for name, job in jobs.items():
             started[name] = pool.submit(with_own_settings(job, chosen_device()))

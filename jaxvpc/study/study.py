@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxvpc._numerics import unstable
 from jaxvpc.errors import StudyError
 from jaxvpc.study.censoring import ABOVE, BELOW, FLAG_COLUMNS, Limits
 from jaxvpc.study.dose_columns import duration_columns
@@ -159,7 +160,7 @@ class Study(eqx.Module):
 
         A value is censored if it lies beyond a limit, not if it equals one.
         """
-        values: Any = y if isinstance(y, jax.core.Tracer) else np.array(y, float)
+        values: Any = y if isinstance(y, unstable.Tracer) else np.array(y, float)
         if values.shape != self.dv.shape:
             raise StudyError(
                 f"The study has {len(self.dv):,} observations, and the new values have shape {values.shape}."

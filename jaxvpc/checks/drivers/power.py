@@ -13,6 +13,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from jaxvpc._numerics.random import as_key, safe_to_fold
+from jaxvpc._numerics.unstable import chosen_device
 from jaxvpc.checks.drivers.check import StatisticTest
 from jaxvpc.checks.npde.pool import Rows
 from jaxvpc.checks.npde.result import npde, npde_p_values
@@ -22,7 +23,7 @@ from jaxvpc.checks.vpc.result import vpc, vpc_p_values
 from jaxvpc.errors import require_count
 from jaxvpc.model.model import Model
 from jaxvpc.simulation.replicates import Replicates, require_plain_study
-from jaxvpc.simulation.runtime.devices import chosen_device, cores
+from jaxvpc.simulation.runtime.devices import cores
 from jaxvpc.simulation.runtime.tiles import run_tiles
 from jaxvpc.study.reading.read import read_study
 from jaxvpc.study.study import Study

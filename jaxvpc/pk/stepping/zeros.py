@@ -1,9 +1,13 @@
 """Which results of a traced function are certain to be 0, whatever the inputs that are not known to be."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jaxtyping import Array
+
+from jaxvpc._numerics.arrays import is_concrete
 
 _ZERO_IF_ALL_ARE = frozenset(
     "abs add add_any broadcast_in_dim concatenate convert_element_type copy expm1 log1p max min neg reduce_sum "  # noqa: SIM905
@@ -12,6 +16,13 @@ _ZERO_IF_ALL_ARE = frozenset(
 _ZERO_IF_ANY_IS = frozenset(("mul", "dot_general"))
 _ZERO_IF_FIRST_IS = frozenset(("div", "pow", "dynamic_slice"))
 _CALLS = frozenset(("jit", "pjit", "custom_jvp_call"))
+
+
+def always_zero(function: Callable[[Array], Sequence[Array]], example: Array) -> bool:
+    """Whether all of a function's results are certain to be 0, for any argument like the example."""
+    traced = jax.make_jaxpr(function)(example)
+    constants = [is_concrete(value) and not np.any(value) for value in traced.consts]
+    return all(zero_results(traced.jaxpr, [*constants, False]))
 
 
 def zero_results(jaxpr: Jaxpr, zero_inputs: Sequence[bool]) -> list[bool]:

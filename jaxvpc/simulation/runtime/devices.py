@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxvpc._numerics.arrays import on_cpu
+from jaxvpc._numerics.unstable import chosen_device, from_all_processes
 
 _CPU_VALUES, _CPU_TILE = 2**19, 256
 _ACCELERATOR_VALUES, _ACCELERATOR_TILE = 2**26, 4096
@@ -21,11 +22,6 @@ _BYTES_PER_VALUE = 256
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def chosen_device() -> Any:
-    """That of ``jax.default_device``, or None."""
-    return jax.config.jax_default_device  # type: ignore[attr-defined]
 
 
 def device_memory() -> int | None:
@@ -84,8 +80,6 @@ def across_processes(mesh: Mesh, work: Callable[[range], Any], numbers: range, t
 
 def _gathered(value: Any) -> list[Any]:
     """As bytes, since the shares differ in size and float64 sums must survive JAX's float32."""
-    from jax.experimental.multihost_utils import process_allgather
-
     data = np.frombuffer(pickle.dumps(value), np.uint8)
-    longest = int(np.max(process_allgather(np.array([-(-len(data) // 1024)], np.int32)))) * 1024
-    return [pickle.loads(row) for row in process_allgather(np.pad(data, (0, longest - len(data))))]
+    longest = int(np.max(from_all_processes(np.array([-(-len(data) // 1024)], np.int32)))) * 1024
+    return [pickle.loads(row) for row in from_all_processes(np.pad(data, (0, longest - len(data))))]

@@ -2,17 +2,17 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
 from jaxtyping import PyTree
 
+from jaxvpc._numerics import unstable
 from jaxvpc._numerics.arrays import on_cpu, shape_of
-from jaxvpc.simulation.runtime.devices import chosen_device
+from jaxvpc._numerics.unstable import chosen_device
 
 _SHARED: dict[str, Callable[..., Any]] = {}
 _MOST_SHARED = 32
@@ -33,11 +33,11 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Callable[[Any], Any]
 
     @functools.cache
     def jitted() -> Any:
-        return jax.jit(flat, static_argnums=(2, 3), compiler_options=_cpu_options() if on_cpu() else None)
+        return unstable.tuned_jit(flat, static_argnums=(2, 3), for_cpu=on_cpu())
 
     def bind(*fixed: Any) -> Callable[[Any], Any]:
         leaves, tree = jax.tree.flatten(fixed)
-        arrays = [_strongly_typed(leaf) if eqx.is_array(leaf) else None for leaf in leaves]
+        arrays = [unstable.strongly_typed(leaf) if eqx.is_array(leaf) else None for leaf in leaves]
         static = tuple(leaf if array is None else None for leaf, array in zip(leaves, arrays, strict=True))
         kernel, placed = jitted(), functools.cache(lambda device: jax.device_put(arrays, device))
         if on_cpu() and jax.local_device_count() == 1:
@@ -48,11 +48,9 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Callable[[Any], Any]
 
 
 def fingerprint(jitted: Any, *arguments: Any) -> str | None:
-    """Of all that a function computes, its constants included. None if it calls back into Python."""
-    traced = jitted.trace(*arguments)
-    text = traced.lower().as_text()
-    # JAX 0.12 passes constants of more than a kilobyte as hidden arguments, so the text has only their shapes.
-    return None if "callback" in text else digest(text, _constants(traced.jaxpr))
+    """Of all that a function computes, its constants included. None if it calls back into Python or cannot be read."""
+    program = unstable.text_and_constants(jitted, *arguments)
+    return None if program is None or "callback" in program[0] else digest(*program)
 
 
 def digest(text: str, arrays: Iterable[Any]) -> str:
@@ -63,15 +61,6 @@ def digest(text: str, arrays: Iterable[Any]) -> str:
         values = np.asarray(jax.random.key_data(array) if is_key else array)
         total.update(f"{values.dtype}{values.shape}".encode() + values.tobytes())
     return total.hexdigest()
-
-
-def _constants(program: Any) -> Iterator[Any]:
-    """The arrays that a jaxpr closes over, or any jaxpr inside it."""
-    yield from getattr(program, "consts", ())
-    for equation in program.eqns:
-        yield from (x.val for x in equation.invars if isinstance(x, Literal) and np.ndim(x.val))
-        for inner in jaxprs_in_params(equation.params):
-            yield from _constants(inner)
 
 
 def tile_function(function: Callable[..., PyTree], *, numpy: bool = True) -> Callable[..., PyTree]:
@@ -94,17 +83,3 @@ def tile_function(function: Callable[..., PyTree], *, numpy: bool = True) -> Cal
         return _SHARED.setdefault(f"{name}{jax.tree.structure(own.eval_shape(*shapes))}", own)
 
     return lambda *tiles: kernel(*jax.tree.map(shape_of, tiles))(*tiles)
-
-
-def _cpu_options() -> dict[str, Any]:
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-    if jax.__version_info__ < (0, 11):
-        # These versions drop optimisation barriers before they fuse, and so repeat the work behind them.
-        # Their emitter for small loops cannot take a barrier.
-        options["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
-    return options
-
-
-def _strongly_typed(leaf: Any) -> Any:
-    """A weakly typed scalar would compile the kernel again."""
-    return leaf.astype(leaf.dtype) if getattr(leaf, "weak_type", False) else leaf

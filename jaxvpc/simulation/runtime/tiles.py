@@ -4,18 +4,15 @@ import contextlib
 import contextvars
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxvpc.simulation.runtime.devices import chosen_device
+from jaxvpc._numerics.unstable import chosen_device, thread_pool, with_jax_settings
 
 _COMPILING_SECONDS = 0.02
-_SETTINGS = [setting for setting in vars(jax).values() if isinstance(setting, type(jax.threefry_partitionable))]
-"""All the options that JAX offers as context managers, such as ``jax.enable_x64``."""
 
 
 def with_own_settings(function: Callable[..., Any], device: Any) -> Callable[..., Any]:
@@ -23,18 +20,8 @@ def with_own_settings(function: Callable[..., Any], device: Any) -> Callable[...
 
     What JAX's context managers set is local to a thread, and so are context variables, such as NumPy's ``errstate``.
     """
-    wanted = [(setting, device if setting is jax.default_device else setting.value) for setting in _SETTINGS]
-    eager, context = jax.config.jax_disable_jit, contextvars.copy_context()  # type: ignore[attr-defined]
-
-    def call(*arguments: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(jax.disable_jit(eager))
-            for setting, value in wanted:
-                if setting.value != value:
-                    stack.enter_context(setting(value))
-            return context.copy().run(function, *arguments)
-
-    return call
+    context, with_settings = contextvars.copy_context(), with_jax_settings(function, device)
+    return lambda *arguments: context.copy().run(with_settings, *arguments)
 
 
 @contextlib.contextmanager
@@ -128,7 +115,7 @@ def run_tiles(
     disable = None if progress is None else not progress
     with (
         tqdm(total=count, unit=" replicates", delay=0 if progress else 2, leave=False, disable=disable) as bar,
-        ThreadPoolExecutor(max(len(helpers), 1)) as pool,
+        thread_pool(max(len(helpers), 1)) as pool,
     ):
         try:
             for device in helpers:

@@ -1,0 +1,202 @@
+"""Every use of an interface that JAX or XLA does not promise to keep. After an upgrade of JAX, look here first.
+
+All but the last section are optional: without one of them the results are the same, and come more slowly.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import ArrayLike, Shaped
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _version() -> tuple[int, ...]:
+    return getattr(jax, "__version_info__", (0, 12))
+
+
+# Hints to the compiler
+
+
+def barrier(tree: T) -> T:
+    """Have XLA compute these values once and store them, where it would compute them again for each use."""
+    hint = getattr(jax.lax, "optimization_barrier", None)
+    return tree if hint is None else hint(tree)
+
+
+def as_one_cpu_kernel(function: Callable[..., T]) -> Callable[..., T]:
+    """Have XLA's CPU compiler make one piece of machine code of a loop of plain arithmetic."""
+    if _version() < (0, 12):
+        return function
+    try:
+        from jax.experimental.xla_metadata import xla_metadata_call
+
+        return xla_metadata_call(function, xla_cpu_small_call="true", inlineable="false")
+    except (ImportError, TypeError):
+        return function
+
+
+def tuned_jit(function: Callable[..., T], *, static_argnums: tuple[int, ...], for_cpu: bool) -> Callable[..., T]:
+    """``jax.jit``, with those of the options for a CPU that this XLA accepts."""
+    options = {name: value for name, value in _cpu_options().items() if _accepts(name, value)} if for_cpu else {}
+    if not options:
+        return jax.jit(function, static_argnums=static_argnums)
+    return jax.jit(function, static_argnums=static_argnums, compiler_options=options)
+
+
+def _cpu_options() -> dict[str, int | str]:
+    options: dict[str, int | str] = {"xla_cpu_prefer_vector_width": 512}
+    if _version() < (0, 11):
+        # These versions drop optimisation barriers before they fuse, and so repeat the work behind them.
+        # Their emitter for small loops cannot take a barrier.
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
+    return options
+
+
+@functools.cache
+def _accepts(option: str, value: int | str) -> bool:
+    """XLA has no list of its options, so compile an empty program with this one."""
+    try:
+        jax.jit(lambda: None, compiler_options={option: value}).lower().compile()
+    except (RuntimeError, TypeError, ValueError):
+        return False
+    return True
+
+
+def static_arguments(jitted: object) -> tuple[tuple[int, ...], tuple[str, ...]] | None:
+    """The ``static_argnums`` and ``static_argnames`` that ``jax.jit`` was given, or None if they cannot be read."""
+    try:
+        return jitted._jit_info.static_argnums, jitted._jit_info.static_argnames  # type: ignore[attr-defined]
+    except AttributeError:
+        return None
+
+
+def strongly_typed(array: Shaped[ArrayLike, "*shape"]) -> Shaped[ArrayLike, "*shape"]:
+    """An array that came from a Python number would compile a kernel again, unless it is given its type."""
+    return array.astype(array.dtype) if isinstance(array, jax.Array) and getattr(array, "weak_type", False) else array
+
+
+def use_compilation_cache(folder: Callable[[], str | None]) -> None:
+    """Keep all compiled code in ``folder()``, if that names one and the user has not chosen another."""
+    with contextlib.suppress(AttributeError):
+        if jax.config.jax_compilation_cache_dir is None and (path := folder()):  # type: ignore[attr-defined]
+            jax.config.update("jax_compilation_cache_dir", path)
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+# Threads and processes
+
+
+def _settings() -> dict[Callable[..., contextlib.AbstractContextManager[None]], object] | None:
+    """This thread's value of each option that JAX offers as a context manager, or None if they cannot be read."""
+    try:
+        kind = type(jax.enable_x64)
+        values = {option: option.value for option in vars(jax).values() if isinstance(option, kind)}
+        return {**values, jax.disable_jit: jax.config.jax_disable_jit}  # type: ignore[attr-defined, dict-item]
+    except AttributeError:
+        return None
+
+
+def with_jax_settings(function: Callable[P, T], device: jax.Device | None) -> Callable[P, T]:
+    """``function``, to be run on ``device`` by a thread of ``thread_pool`` as this thread would run it.
+
+    What JAX's context managers set, such as ``jax.enable_x64``, is local to a thread.
+    """
+    wanted = {**(_settings() or {}), jax.default_device: device}
+
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        present = _settings() or {}
+        with contextlib.ExitStack() as stack:
+            for option, value in wanted.items():
+                if option not in present or present[option] != value:
+                    stack.enter_context(option(value))
+            return function(*arguments, **keywords)
+
+    return call
+
+
+class _SameThread(Executor):
+    """Runs each job as it is submitted."""
+
+    def submit(self, function: Callable[P, T], /, *arguments: P.args, **keywords: P.kwargs) -> Future[T]:
+        future: Future[T] = Future()
+        try:
+            future.set_result(function(*arguments, **keywords))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+def thread_pool(threads: int) -> Executor:
+    """Threads for JAX's work. If they could not be given the caller's settings, the caller does the work itself."""
+    return _SameThread() if _settings() is None else ThreadPoolExecutor(threads)
+
+
+def chosen_device() -> jax.Device | None:
+    """The device of ``jax.default_device``, or None."""
+    try:
+        return jax.config.jax_default_device  # type: ignore[attr-defined]
+    except AttributeError:
+        with jax.ensure_compile_time_eval():
+            (device,) = jnp.zeros(1).devices()
+        return None if device == jax.local_devices()[0] else device
+
+
+def from_all_processes(own: Shaped[np.ndarray, " item"]) -> Shaped[np.ndarray, "process item"]:
+    """Each process gives one row, and gets them all."""
+    try:
+        from jax.experimental.multihost_utils import process_allgather
+    except ImportError:
+        one_each = {device.process_index: device for device in jax.devices()}
+        mesh = Mesh([one_each[index] for index in sorted(one_each)], "process")
+        rows = jax.make_array_from_process_local_data(NamedSharding(mesh, PartitionSpec("process")), own[None])
+        return np.asarray(jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))(rows))
+    return process_allgather(own)
+
+
+# Tracers
+
+
+def _tracer_class() -> type:
+    try:
+        return jax.core.Tracer
+    except AttributeError:
+        ancestors: list[type] = []
+        jax.eval_shape(lambda x: ancestors.extend(type(x).__mro__), 0.0)
+        return [kind for kind in ancestors if kind.__name__.endswith("Tracer")][-1]
+
+
+Tracer = _tracer_class()
+"""The class of what stands for an array under ``jit``, ``grad`` or ``vmap``."""
+
+
+# Traced programs
+
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params  # noqa: E402, F401
+
+
+def text_and_constants(jitted: Callable[..., object], *arguments: object) -> tuple[str, list[ArrayLike]] | None:
+    """All that a function from ``jax.jit`` computes, or None if that cannot be read."""
+    try:
+        traced = jitted.trace(*arguments)  # type: ignore[attr-defined]
+        # JAX 0.12 passes constants of more than a kilobyte as hidden arguments, so the text has only their shapes.
+        return traced.lower().as_text(), list(_constants(traced.jaxpr))
+    except AttributeError:
+        return None
+
+
+def _constants(program: Jaxpr) -> Iterator[ArrayLike]:
+    """The arrays that a jaxpr closes over, or any jaxpr inside it."""
+    yield from getattr(program, "consts", ())
+    for equation in program.eqns:
+        yield from (x.val for x in equation.invars if isinstance(x, Literal) and np.ndim(x.val))
+        for inner in jaxprs_in_params(equation.params):
+            yield from _constants(inner)
