@@ -14,7 +14,7 @@ from jaxtyping import Array, Int
 
 from jaxvpc._numerics.arrays import as_one_kernel, epsilon, materialise
 from jaxvpc.pk.solver import Status
-from jaxvpc.pk.stepping.field import Field, Lanes, Mode, Parameters, Vector
+from jaxvpc.pk.stepping.field import Field, Lanes, Mode, Parameters, States
 from jaxvpc.pk.stepping.problem import Carried, Problem, Seeded, choose_lanes, values_of
 from jaxvpc.pk.stepping.steppers import rodas, verner
 from jaxvpc.pk.stepping.tolerances import (
@@ -47,7 +47,7 @@ class Control(NamedTuple):
     step: Lanes
     """0 where it is to be chosen afresh."""
     stiff: Lanes
-    peaks: Vector
+    peaks: States
     status: Lanes
     mode: Mode | None
     """None where the right-hand side has no switch."""
@@ -72,11 +72,11 @@ class _Stepping(NamedTuple):
     watch: locating.Watch | None
 
 
-def with_peaks(control: Control, y: Vector) -> Control:
+def with_peaks(control: Control, y: States) -> Control:
     return control._replace(peaks=tuple(map(jnp.maximum, control.peaks, map(jnp.abs, values_of(y)))))
 
 
-def _fastest_rate(problem: Problem, parameters: Seeded, time: Lanes, y: Vector) -> Lanes:
+def _fastest_rate(problem: Problem, parameters: Seeded, time: Lanes, y: States) -> Lanes:
     """The largest entry of the Jacobian's diagonal, which no choice of units changes."""
     entries = problem.field.jacobian(problem.original(parameters), time, values_of(y))
     return largest_of([jnp.zeros_like(time), *(jnp.abs(x) for (i, j), x in entries.items() if i == j)])
@@ -90,8 +90,8 @@ def _inverse_root(x: Lanes, order: int) -> Lanes:
 
 
 def integrate(
-    problem: Problem, parameters: Seeded, y: Vector, elapsed: Lanes, control: Control
-) -> tuple[Vector, Control]:
+    problem: Problem, parameters: Seeded, y: States, elapsed: Lanes, control: Control
+) -> tuple[States, Control]:
     """The states after ``elapsed``. They are NaN in a lane whose status is not OK."""
     solver, switched = problem.solver, control.mode is not None
 
@@ -166,7 +166,7 @@ def _run_round(problem: Problem, parameters: Seeded, elapsed: Lanes, stiff: bool
 
 
 def _change_outcomes(
-    problem: Problem, parameters: Seeded, elapsed: Lanes, stiff: bool, progress: _Progress, floors: Vector
+    problem: Problem, parameters: Seeded, elapsed: Lanes, stiff: bool, progress: _Progress, floors: States
 ) -> tuple[Field, _Progress]:
     """Also returns the field for the round. Sliding costs more, so where there are two steppers only one has it."""
     field, control = problem.field, progress.control
@@ -199,8 +199,8 @@ def _take_steps(
     elapsed: Lanes,
     stiff: bool,
     progress: _Progress,
-    floors: Vector,
-    sizes: Vector,
+    floors: States,
+    sizes: States,
     end: Lanes,
 ) -> _Stepping:
     """One round of steps towards ``end``. A lane that crosses a switch stops there."""
@@ -229,7 +229,7 @@ def _take_steps(
         target = materialise(jnp.where(time + length < stop, time + length, stop))
         step, cut_short = materialise(target - time), target == stop
 
-        def attempt(parameters: Parameters, carried: Carried) -> tuple[Carried, Vector]:
+        def attempt(parameters: Parameters, carried: Carried) -> tuple[Carried, States]:
             # A rate may be infinite at the very moment of a dose, as in Weibull absorption with a shape below 1.
             start = (time + epsilon() ** 2 * elapsed) * parameters.stretch
             span, offset = step * parameters.stretch, carried.offset

@@ -29,7 +29,7 @@ _REMEMBERED = 0.01
 """The past counts as forgotten once the two differ by less than this share of the steady state."""
 
 
-class _Search(NamedTuple):
+class _HistorySearch(NamedTuple):
     cycles: Float[Array, ""]
     latest: "Trajectory"
     found: Bool[Array, "row replicate"]
@@ -46,7 +46,7 @@ def endless_history(
 
     def search(given: tuple[Cycle, "Trajectory", Array]) -> tuple["Trajectory", Array]:
         cycle, start, wanted = given
-        first = _Search(jnp.asarray(float(_FEWEST_CYCLES)), start, jnp.zeros_like(wanted), ~wanted)
+        first = _HistorySearch(jnp.asarray(float(_FEWEST_CYCLES)), start, jnp.zeros_like(wanted), ~wanted)
         last = lax.while_loop(
             lambda search: ~search.done.all(), functools.partial(_look_further_back, cycle, start, tolerance), first
         )
@@ -57,8 +57,8 @@ def endless_history(
 
 
 def _look_further_back(
-    cycle: Cycle, start: "Trajectory", tolerance: Callable[["Trajectory"], Amounts], search: _Search
-) -> _Search:
+    cycle: Cycle, start: "Trajectory", tolerance: Callable[["Trajectory"], Amounts], search: _HistorySearch
+) -> _HistorySearch:
     shorter = search.latest.amounts
     # The solver passes over a lane that holds NaN.
     start = start._replace(amounts=tuple(jnp.where(search.done, np.nan, x) for x in start.amounts))
@@ -83,6 +83,6 @@ def _look_further_back(
     # What the system conserves is never forgotten, and keeps its initial value.
     last = search.cycles >= MOST_CYCLES
     found = agrees & (search.cycles > _FEWEST_CYCLES) & (forgotten | last)
-    return _Search(
+    return _HistorySearch(
         2 * search.cycles, choose(search.done, search.latest, longer), search.found | found, found | ~solved | last
     )

@@ -13,11 +13,11 @@ from jaxtyping import Array, Bool, Float
 from jaxvpc.pk.stepping.formula import Formula
 from jaxvpc.pk.stepping.zeros import zero_results
 from jaxvpc.pk.structure import ByCompartment
-from jaxvpc.pk.switching.switches import Outcomes, Point, Switches
+from jaxvpc.pk.switching.switches import LanePoint, Outcomes, Switches
 
 T = TypeVar("T")
 Lanes = Float[Array, "*direction lane"]
-Vector = tuple[Lanes, ...]
+States = tuple[Lanes, ...]
 
 
 class LatestDose(NamedTuple):
@@ -68,7 +68,7 @@ class Gauges(NamedTuple):
     rate: Float[Array, "switch lane"]
     """At which ``below`` grows and ``above`` shrinks."""
     crossed: Bool[Array, "switch lane"]
-    flow: Vector
+    flow: States
     """The states' rates."""
 
     @property
@@ -128,63 +128,63 @@ class Field:
         results = zip(zero_results(jaxpr, zero), self.formula.reads, strict=True)
         return any(self.size in reads and not vanishes for vanishes, reads in results)
 
-    def __call__(self, parameters: Parameters, time: Lanes, y: Vector) -> Vector:
+    def __call__(self, parameters: Parameters, time: Lanes, y: States) -> States:
         return self.rates(parameters, time, y, None if self.mode is None else self.mode.held)
 
-    def rates(self, parameters: Parameters, time: Lanes, y: Vector, held: Outcomes | None) -> Vector:
+    def rates(self, parameters: Parameters, time: Lanes, y: States, held: Outcomes | None) -> States:
         changes = self._in_each_lane(self.switches.rates, parameters, time, y, held)
         inputs = parameters.rates
         return tuple(x + inputs[number] if number in inputs else x for number, x in enumerate(changes, 1))
 
-    def room(self, parameters: Parameters, time: Lanes, y: Vector) -> list[Outcomes]:
+    def room(self, parameters: Parameters, time: Lanes, y: States) -> list[Outcomes]:
         """As in ``Switches``."""
         assert self.mode is not None
         return self._in_each_lane(self.switches.room, parameters, time, y, self.mode.held)
 
-    def outcomes(self, parameters: Parameters, time: Lanes, y: Vector, keep: Bool[Array, "switch lane"]) -> Outcomes:
+    def outcomes(self, parameters: Parameters, time: Lanes, y: States, keep: Bool[Array, "switch lane"]) -> Outcomes:
         """As in ``Switches``."""
         assert self.mode is not None
         return self._in_each_lane(self.switches.outcomes, parameters, time, y, self.mode.held, keep)
 
-    def crossed(self, parameters: Parameters, time: Lanes, y: Vector) -> Bool[Array, "switch lane"]:
+    def crossed(self, parameters: Parameters, time: Lanes, y: States) -> Bool[Array, "switch lane"]:
         assert self.mode is not None
         outcomes, held = self.room(parameters, time, y)[2], self.mode.held
         return (outcomes != held) & ~(jnp.isnan(outcomes) & jnp.isnan(held))
 
-    def gauges(self, parameters: Parameters, time: Lanes, y: Vector) -> Gauges:
+    def gauges(self, parameters: Parameters, time: Lanes, y: States) -> Gauges:
         flow = self(parameters, time, y)
         (below, above, _), (rate, _, _) = self.along(lambda time, y: self.room(parameters, time, y), flow, time, y)
         return Gauges(below, above, rate, self.crossed(parameters, time, y), flow)
 
-    def noise(self, parameters: Parameters, time: Lanes, y: Vector, errors: Vector) -> Float[Array, "switch lane"]:
+    def noise(self, parameters: Parameters, time: Lanes, y: States, errors: States) -> Float[Array, "switch lane"]:
         """How far errors of this size in the states move each switch's operand."""
         return jnp.abs(finite(jax.jvp(lambda y: self.room(parameters, time, y)[0], (y,), (errors,))[1]))
 
     @staticmethod
-    def along(function: Callable[[Lanes, Vector], T], flow: Vector, time: Lanes, y: Vector) -> tuple[T, T]:
+    def along(function: Callable[[Lanes, States], T], flow: States, time: Lanes, y: States) -> tuple[T, T]:
         """A function's value, and its rate of change as the states move at the rates ``flow``."""
         return jax.jvp(function, (time, y), (jnp.ones_like(time), flow))
 
     def _in_each_lane(
-        self, function: Callable[..., T], parameters: Parameters, time: Lanes, y: Vector, *more: Array | None
+        self, function: Callable[..., T], parameters: Parameters, time: Lanes, y: States, *more: Array | None
     ) -> T:
-        def one(parameters: Parameters, time: Array, y: Vector, *more: Array | None) -> T:
+        def one(parameters: Parameters, time: Array, y: States, *more: Array | None) -> T:
             unused = jnp.zeros(())
             arguments = [*y, unused if parameters.start is None else parameters.start]
             for number in range(self.size + 1):
                 arguments += parameters.doses.get(number, LatestDose(unused, unused, unused))
             parts = (time, unused) if parameters.origin is None else (parameters.origin, time)
-            return function(Point(parameters.closed_over, arguments, parts), *more)
+            return function(LanePoint(parameters.closed_over, arguments, parts), *more)
 
         return jax.vmap(one, in_axes=-1, out_axes=-1)(parameters, time, y, *more)
 
-    def jacobian(self, parameters: Parameters, time: Lanes, y: Vector) -> dict[tuple[int, int], Lanes]:
+    def jacobian(self, parameters: Parameters, time: Lanes, y: States) -> dict[tuple[int, int], Lanes]:
         """An infinite slope, as that of a root at zero, is taken as none."""
         pattern = self.pattern
         entries: dict[tuple[int, int], Lanes] = {}
         for j in range(self.size):
 
-            def along(x: Lanes, j: int = j) -> Vector:
+            def along(x: Lanes, j: int = j) -> States:
                 return self(parameters, time, (*y[:j], x, *y[j + 1 :]))
 
             _, column = jax.jvp(along, (y[j],), (jnp.ones_like(y[j]),))

@@ -11,31 +11,31 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
 Given = TypeVar("Given")
-Result = TypeVar("Result")
+Found = TypeVar("Found")
 _LANE_AXES = 2
 
 
-def lanewise(function: Callable[[Given], Result], given: Given) -> Result:
+def lanewise(function: Callable[[Given], Found], given: Given) -> Found:
     """``function(given)``, where each leaf of both has the axes (row, replicate) first. The results must be floats.
 
     A lane has few inputs, so its whole Jacobian is found in forward mode, and contracting that is linear.
     """
     leaves, tree = jax.tree.flatten(given)
 
-    def flat(leaves: list[Array]) -> Result:
+    def flat(leaves: list[Array]) -> Found:
         return function(jax.tree.unflatten(tree, leaves))
 
-    def derivative(primals: tuple[list[Array]], tangents: tuple[list[Array]]) -> tuple[Result, Result]:
+    def derivative(primals: tuple[list[Array]], tangents: tuple[list[Array]]) -> tuple[Found, Found]:
         changes = {i: change for i, change in enumerate(tangents[0]) if not isinstance(change, SymbolicZero)}
         counts = [math.prod(change.shape[_LANE_AXES:]) for change in changes.values()]
         units = np.split(np.eye(sum(counts)), np.cumsum(counts)[:-1], axis=1)
 
-        def with_jacobian(leaves: list[Array]) -> tuple[Result, Result]:
-            def of_varied(*varied: Array) -> Result:
+        def with_jacobian(leaves: list[Array]) -> tuple[Found, Found]:
+            def of_varied(*varied: Array) -> Found:
                 chosen = dict(zip(changes, varied, strict=True))
                 return flat([chosen.get(i, leaf) for i, leaf in enumerate(leaves)])
 
-            def along(*direction: Array) -> tuple[Result, Result]:
+            def along(*direction: Array) -> tuple[Found, Found]:
                 varied = [leaves[i] for i in changes]
                 seeds = [
                     jnp.broadcast_to(unit.reshape(x.shape[_LANE_AXES:]), x.shape).astype(x.dtype)

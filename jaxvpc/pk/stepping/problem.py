@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
 from jaxvpc.pk.solver import Solver
-from jaxvpc.pk.stepping.field import Field, Lanes, Parameters, Vector
+from jaxvpc.pk.stepping.field import Field, Lanes, Parameters, States
 
 T = TypeVar("T")
 Seeded: TypeAlias = PyTree[Array]
@@ -23,7 +23,7 @@ Seeded: TypeAlias = PyTree[Array]
 class Carried(NamedTuple):
     """What has derivatives."""
 
-    y: Vector
+    y: States
     offset: Lanes | None
     """The model's time less the lane's: see ``crossing.py``. None unless there are both switches and derivatives."""
 
@@ -46,7 +46,7 @@ class Problem:
         return parameters
 
 
-def values_of(y: Vector) -> Vector:
+def values_of(y: States) -> States:
     """The states without their derivatives."""
     return tuple(x[(0,) * (x.ndim - 1)] for x in y)
 

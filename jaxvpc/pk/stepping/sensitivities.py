@@ -19,7 +19,7 @@ from jaxtyping import Array
 
 from jaxvpc.errors import ModelError
 from jaxvpc.pk.stepping.adaptive import Control, integrate, with_peaks
-from jaxvpc.pk.stepping.field import Lanes, Parameters, Vector
+from jaxvpc.pk.stepping.field import Lanes, Parameters, States
 from jaxvpc.pk.stepping.problem import Carried, Problem, Seeded
 from jaxvpc.pk.stepping.tolerances import magnitudes
 
@@ -59,13 +59,13 @@ class _Augmented(Problem):
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _solve(problem: Problem, parameters: Seeded, y: Vector, elapsed: Lanes, control: Control) -> tuple[Vector, Control]:
+def _solve(problem: Problem, parameters: Seeded, y: States, elapsed: Lanes, control: Control) -> tuple[States, Control]:
     return integrate(problem, parameters, y, elapsed, control)
 
 
-def solve(problem: Problem, parameters: Seeded, y: Vector, elapsed: Lanes, control: Control) -> tuple[Vector, Control]:
+def solve(problem: Problem, parameters: Seeded, y: States, elapsed: Lanes, control: Control) -> tuple[States, Control]:
     """``integrate``, differentiable in the parameters and the states."""
-    call: Callable[..., tuple[Vector, Control]] = functools.partial(_solve, problem)
+    call: Callable[..., tuple[States, Control]] = functools.partial(_solve, problem)
     if control.mode is not None:
         # JAX 0.10 drops a custom rule when it hoists the constants out of a scan, but not within a checkpoint.
         # Without the rule, a derivative of a gradient would miss the switches.

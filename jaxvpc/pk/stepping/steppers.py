@@ -9,23 +9,23 @@ import jax.numpy as jnp
 
 from jaxvpc._numerics.arrays import materialise
 from jaxvpc.pk import tableaus
-from jaxvpc.pk.stepping.field import Field, Lanes, Parameters, Vector, finite
+from jaxvpc.pk.stepping.field import Field, Lanes, Parameters, States, finite
 
 Sparse = dict[tuple[int, int], Lanes]
 
 
-def _combine(weights: Sequence[float], stages: Sequence[Vector]) -> Vector:
+def _combine(weights: Sequence[float], stages: Sequence[States]) -> States:
     return tuple(
         functools.reduce(operator.add, (weight * x for weight, x in zip(weights, part, strict=True) if weight))
         for part in zip(*stages, strict=True)
     )
 
 
-def verner(field: Field, parameters: Parameters, time: Lanes, y: Vector, step: Lanes) -> tuple[Vector, Vector]:
+def verner(field: Field, parameters: Parameters, time: Lanes, y: States, step: Lanes) -> tuple[States, States]:
     """Explicit Runge–Kutta, of order 7."""
     stages = [materialise(field(parameters, time, y))]
 
-    def moved(weights: Sequence[float]) -> Vector:
+    def moved(weights: Sequence[float]) -> States:
         return tuple(x + step * change for x, change in zip(y, _combine(weights, stages), strict=True))
 
     for share, weights in zip(tableaus.VERNER_TIMES, tableaus.VERNER_STAGES, strict=True):
@@ -33,7 +33,7 @@ def verner(field: Field, parameters: Parameters, time: Lanes, y: Vector, step: L
     return moved(tableaus.VERNER_WEIGHTS), tuple(step * x for x in _combine(tableaus.VERNER_ERROR, stages))
 
 
-def rodas(field: Field, parameters: Parameters, time: Lanes, y: Vector, step: Lanes) -> tuple[Vector, Vector]:
+def rodas(field: Field, parameters: Parameters, time: Lanes, y: States, step: Lanes) -> tuple[States, States]:
     """Rosenbrock, L-stable and of order 5."""
     per_step = materialise(1 / step)
     matrix = {place: -x for place, x in field.jacobian(parameters, time, y).items()}
@@ -45,7 +45,7 @@ def rodas(field: Field, parameters: Parameters, time: Lanes, y: Vector, step: La
         _, slopes = jax.jvp(lambda time: field(parameters, time, y), (time,), (step,))
         drift = materialise(tuple(map(finite, slopes)))
 
-    def stage(slopes: Vector, weight: float) -> Vector:
+    def stage(slopes: States, weight: float) -> States:
         if drift is not None and weight:
             slopes = tuple(x + weight * change for x, change in zip(slopes, drift, strict=True))
         return materialise(substitute(factors, slopes))
@@ -72,7 +72,7 @@ def factorise(matrix: Sparse, size: int) -> Sparse:
     return factors
 
 
-def substitute(factors: Sparse, right: Sequence[Lanes]) -> Vector:
+def substitute(factors: Sparse, right: Sequence[Lanes]) -> States:
     """Solve, given the result of ``factorise``."""
     x, size = list(right), len(right)
     for i in range(size):

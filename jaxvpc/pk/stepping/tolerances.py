@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxvpc._numerics.arrays import epsilon
 from jaxvpc.pk.solver import Solver
-from jaxvpc.pk.stepping.field import Lanes, Vector
+from jaxvpc.pk.stepping.field import Lanes, States
 from jaxvpc.pk.stepping.problem import values_of, with_value
 
 _SENSITIVITY_SLACK = 10
@@ -18,20 +18,20 @@ def largest_of(values: Iterable[Lanes]) -> Lanes:
     return functools.reduce(jnp.maximum, values)
 
 
-def magnitudes(peaks: Vector) -> Vector:
+def magnitudes(peaks: States) -> States:
     """Each state's size. One that has been zero so far borrows the largest."""
     largest = largest_of(peaks)
     return tuple(jnp.where(peak > 0, peak, jnp.where(largest > 0, largest, 1.0)) for peak in peaks)
 
 
-def absolute_tolerances(solver: Solver, peaks: Vector) -> Vector:
+def absolute_tolerances(solver: Solver, peaks: States) -> States:
     if solver.atol is not None:
         return tuple(jnp.full_like(peak, solver.atol) for peak in peaks)
     least = 1e-9 * largest_of(magnitudes(peaks))
     return tuple(solver.absolute * jnp.minimum(jnp.maximum(peak, least), 1) for peak in peaks)
 
 
-def rate_rounding(jacobian: Mapping[tuple[int, int], Lanes], y: Vector) -> list[tuple[Lanes, Lanes]]:
+def rate_rounding(jacobian: Mapping[tuple[int, int], Lanes], y: States) -> list[tuple[Lanes, Lanes]]:
     """For each state, how far the states' rounding moves its rate, and how fast it forgets an error."""
     zero = jnp.zeros_like(y[0])
     return [
@@ -43,12 +43,12 @@ def rate_rounding(jacobian: Mapping[tuple[int, int], Lanes], y: Vector) -> list[
     ]
 
 
-def with_rounding(floors: Vector, rounding: Sequence[tuple[Lanes, Lanes]], step: Lanes) -> Vector:
+def with_rounding(floors: States, rounding: Sequence[tuple[Lanes, Lanes]], step: Lanes) -> States:
     """No step is more exact than its rates. That tells where a threshold sets a state going from zero."""
     return tuple(x + step * error / (1 + step * decay) for x, (error, decay) in zip(floors, rounding, strict=True))
 
 
-def error_ratio(y: Vector, new: Vector, error: Vector, relative: float, floors: Vector, sizes: Vector) -> Lanes:
+def error_ratio(y: States, new: States, error: States, relative: float, floors: States, sizes: States) -> Lanes:
     ratios = []
     for before, after, mistake, floor, size in zip(y, new, error, floors, sizes, strict=True):
         level = jnp.where(jnp.abs(before) > jnp.abs(after), jnp.abs(before), jnp.abs(after))

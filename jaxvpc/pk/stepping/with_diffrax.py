@@ -10,14 +10,14 @@ from jax import lax
 
 from jaxvpc.pk.solver import Status
 from jaxvpc.pk.stepping.adaptive import Control, with_peaks
-from jaxvpc.pk.stepping.field import Lanes, Parameters, Vector
+from jaxvpc.pk.stepping.field import Lanes, Parameters, States
 from jaxvpc.pk.stepping.problem import Problem
 from jaxvpc.pk.stepping.tolerances import absolute_tolerances
 
 
 def solve(
-    problem: Problem, parameters: Parameters, y: Vector, elapsed: Lanes, control: Control
-) -> tuple[Vector, Control]:
+    problem: Problem, parameters: Parameters, y: States, elapsed: Lanes, control: Control
+) -> tuple[States, Control]:
     solver = problem.solver
     control = lax.stop_gradient(with_peaks(control, y))
     elapsed = lax.stop_gradient(elapsed)

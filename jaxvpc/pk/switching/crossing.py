@@ -16,11 +16,11 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from jaxvpc._numerics.arrays import epsilon
-from jaxvpc.pk.stepping.field import Field, Lanes, Mode, Parameters, Vector, finite
+from jaxvpc.pk.stepping.field import Field, Lanes, Mode, Parameters, States, finite
 from jaxvpc.pk.stepping.problem import Carried, Problem, Seeded, choose_lanes, values_of, with_value
 
-Flags = Bool[Array, "switch lane"]
-Place = tuple[Vector, Lanes]
+SwitchFlags = Bool[Array, "switch lane"]
+StatesAndTime = tuple[States, Lanes]
 """The states, and the time."""
 _UNDONE = 0.999
 """Of the overshoot past a switch. The rest keeps the state on the far side."""
@@ -44,7 +44,7 @@ def cross(
     time: Lanes,
     elapsed: Lanes,
     step: Lanes,
-    floors: Vector,
+    floors: States,
 ) -> Crossing:
     """``field`` holds the lanes' present mode, and ``floors`` are the states' absolute tolerances."""
     mode, switches, given, y = field.mode, field.switches, problem.original(parameters), values_of(carried.y)
@@ -87,19 +87,19 @@ def cross(
 
 
 def _carry_derivatives(
-    problem: Problem, field: Field, parameters: Seeded, carried: Carried, time: Lanes, reached: Flags
+    problem: Problem, field: Field, parameters: Seeded, carried: Carried, time: Lanes, reached: SwitchFlags
 ) -> Carried:
     """One switch at a time, since those that change together at these parameters need not at others."""
     given, y = problem.original(parameters), values_of(carried.y)
 
-    def cross_first(loop: tuple[Carried, Mode, Flags]) -> tuple[Carried, Mode, Flags]:
+    def cross_first(loop: tuple[Carried, Mode, SwitchFlags]) -> tuple[Carried, Mode, SwitchFlags]:
         carried, mode, waiting = loop
         present = field.holding(mode)
         below, above, outcomes = present.room(given, time, y)
         places = lax.broadcasted_iota(jnp.int32, waiting.shape, 0)
         first = waiting & (places == jnp.where(waiting, places, len(waiting)).min(axis=0, keepdims=True))
 
-        def room(parameters: Parameters, place: Place) -> Lanes:
+        def room(parameters: Parameters, place: StatesAndTime) -> Lanes:
             lower, upper, _ = present.room(parameters, place[1], place[0])
             return jnp.where(first, jnp.where(above < below, upper, lower), 0.0).sum(axis=0)
 
@@ -114,7 +114,7 @@ def _carry_derivatives(
 
 def _follow_edge(
     field: Field,
-    room: Callable[[Parameters, Place], Lanes],
+    room: Callable[[Parameters, StatesAndTime], Lanes],
     time: Lanes,
     order: int,
     parameters: Parameters,
@@ -125,19 +125,19 @@ def _follow_edge(
     With the room as the independent variable, a Taylor series of some order is exact for derivatives of that order.
     """
 
-    def per_room(place: Place) -> Place:
+    def per_room(place: StatesAndTime) -> StatesAndTime:
         flow = field(parameters, place[1], place[0]), jnp.ones_like(time)
         _, rate = jax.jvp(functools.partial(room, parameters), (place,), (flow,))
         return jax.tree.map(lambda x: x / rate, flow)
 
-    def differentiated(function: Callable[[Place], Place]) -> Callable[[Place], Place]:
+    def differentiated(function: Callable[[StatesAndTime], StatesAndTime]) -> Callable[[StatesAndTime], StatesAndTime]:
         return lambda place: jax.jvp(function, (place,), (per_room(place),))[1]
 
     assert carried.offset is not None
     start = carried.y, time * parameters.stretch + carried.offset
     left = room(parameters, start)
     gap = finite(lax.stop_gradient(left) - left)
-    derivative: Callable[[Place], Place] = per_room
+    derivative: Callable[[StatesAndTime], StatesAndTime] = per_room
     moved, power = (carried.y, carried.offset), gap
     for k in range(1, order + 1):
         # The last term's own derivatives do not count, and may not be finite.

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxvpc._numerics.arrays import epsilon
-from jaxvpc.pk.stepping.field import Field, Gauges, Lanes, Parameters, Vector
+from jaxvpc.pk.stepping.field import Field, Gauges, Lanes, Parameters, States
 
 PerSwitch = Float[Array, "switch lane"]
 _PROBES = (0.382, 0.707)
@@ -31,7 +31,7 @@ def may_have_crossed(
     time: Lanes,
     step: Lanes,
     elapsed: Lanes,
-    states: tuple[Vector, Vector],
+    states: tuple[States, States],
     gauges: tuple[Gauges, Gauges],
     noise: PerSwitch,
 ) -> Bool[Array, "switch lane"]:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxvpc.pk.switching.terms import Term, constant
 
-Outcome = Float[Array, "..."]
+SwitchOutcome = Float[Array, "..."]
 Choose = Callable[[slice, Float[Array, " part"]], Float[Array, " part"]]
 """From some switches' places among all of them, and their outcomes at this point, to the outcomes to use."""
 _STOPS_PER_WAVE = 8
@@ -20,9 +20,9 @@ _STOPS_PER_WAVE = 8
 class Switch(NamedTuple):
     """An operation whose outcome is constant while its operand stays between two edges. Its arrays are flat."""
 
-    outcome: Outcome
+    outcome: SwitchOutcome
     """What it gives at this point, if the switches before it are held."""
-    used: Outcome
+    used: SwitchOutcome
     below: Array
     above: Array
     """How far the operand is inside each edge of the outcome that is used."""
@@ -45,7 +45,7 @@ class Holder:
     def compare(self, difference: Term, outcome: Array, true_above: bool = True) -> Array:
         """``outcome`` is a truth value, which depends on the side of 0 that ``difference`` is on."""
 
-        def room(used: Outcome) -> tuple[Array, Array]:
+        def room(used: SwitchOutcome) -> tuple[Array, Array]:
             return jnp.where((used > 0) == true_above, difference.array, -difference.array), jnp.asarray(np.inf)
 
         return self._hold(difference, outcome, room) > 0
@@ -78,7 +78,7 @@ class Holder:
         """``place`` is where x would go in the sorted table."""
         edges = jnp.concatenate([jnp.array([-np.inf]), jnp.asarray(table, float), jnp.array([np.inf])])
 
-        def room(used: Outcome) -> tuple[Array, Array]:
+        def room(used: SwitchOutcome) -> tuple[Array, Array]:
             index = used.astype(int)
             return (x - constant(edges[index])).array, (constant(edges[index + 1]) - x).array
 
@@ -87,7 +87,7 @@ class Holder:
     def largest(self, x: Term, axis: int, place: Array) -> Array:
         """``place`` is that of the largest value along the axis."""
 
-        def room(used: Outcome) -> tuple[Array, Array]:
+        def room(used: SwitchOutcome) -> tuple[Array, Array]:
             chosen = lax.broadcasted_iota(used.dtype, x.array.shape, axis) == jnp.expand_dims(used, axis)
             lead = jnp.where(chosen, x.array, 0.0).sum(axis) - jnp.where(chosen, -np.inf, x.array).max(axis)
             return lead, jnp.asarray(np.inf)
@@ -108,8 +108,8 @@ class Holder:
                 self.floor(phase, constant(2 * np.pi / stops), sudden=False)
 
     def _hold(
-        self, operand: Term, outcome: Array, room: Callable[[Outcome], tuple[Array, Array]], sudden: bool = True
-    ) -> Outcome:
+        self, operand: Term, outcome: Array, room: Callable[[SwitchOutcome], tuple[Array, Array]], sudden: bool = True
+    ) -> SwitchOutcome:
         self.mark_waves(operand, _STOPS_PER_WAVE)
         outcome = lax.stop_gradient(outcome.astype(float))
         places = slice(self._count, self._count + outcome.size)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvpc._numerics.arrays import epsilon
-from jaxvpc.pk.stepping.field import Field, Gauges, Lanes, Parameters, Vector, finite
+from jaxvpc.pk.stepping.field import Field, Gauges, Lanes, Parameters, States, finite
 
 _STRAYING = 1e-3
 
@@ -22,14 +22,14 @@ class SlidingField(Field):
     def pattern(self) -> set[tuple[int, int]]:
         return super().pattern | {(i, j) for i in self.switches.affected for j in range(self.size)}
 
-    def __call__(self, parameters: Parameters, time: Lanes, y: Vector) -> Vector:
+    def __call__(self, parameters: Parameters, time: Lanes, y: States) -> States:
         own, other, share, _ = self._blend(parameters, time, y)
         affected = self.switches.affected
         return tuple(
             jnp.where(share == 0, x, x + share * (other[i] - x)) if i in affected else x for i, x in enumerate(own)
         )
 
-    def gauges(self, parameters: Parameters, time: Lanes, y: Vector) -> Gauges:
+    def gauges(self, parameters: Parameters, time: Lanes, y: States) -> Gauges:
         """The gauge of the edge follows the other side's share of the blend, which must stay between 0 and 1."""
         assert self.mode is not None
         gauges, on_edge = super().gauges(parameters, time, y), self.mode.edge != 0
@@ -45,12 +45,12 @@ class SlidingField(Field):
             crossed=jnp.where(on_edge, straying | ~((share >= 0) & (share <= 1))[None], gauges.crossed),
         )
 
-    def rounding(self, parameters: Parameters, time: Lanes, y: Vector) -> Vector:
+    def rounding(self, parameters: Parameters, time: Lanes, y: States) -> States:
         """Of each blended rate, in which the two sides cancel."""
         own, other, _, _ = self._blend(parameters, time, y)
         return tuple(epsilon() * finite(jnp.abs(a - b)) for a, b in zip(own, other, strict=True))
 
-    def _blend(self, parameters: Parameters, time: Lanes, y: Vector) -> tuple[Vector, Vector, Lanes, Lanes]:
+    def _blend(self, parameters: Parameters, time: Lanes, y: States) -> tuple[States, States, Lanes, Lanes]:
         """The two sides' rates, the other side's share, and how differently the sides move each switch's operand."""
         assert self.mode is not None
         edge = self.mode.edge

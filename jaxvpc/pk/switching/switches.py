@@ -21,7 +21,7 @@ from jaxvpc.pk.switching.terms import Term
 Outcomes = Float[Array, "switch *lane"]
 
 
-class Point(NamedTuple):
+class LanePoint(NamedTuple):
     """Where one lane's right-hand side is evaluated."""
 
     closed_over: Sequence[Array]
@@ -37,10 +37,10 @@ class Switches:
     def __init__(self, formula: Formula, size: int, clocks: Sequence[int]) -> None:
         self._formula, self._size, self._clocks = formula, size, clocks
         scalar = jax.ShapeDtypeStruct((), float_dtype())
-        self._example = Point(formula.closed_over_types, [scalar] * len(formula.jaxpr.invars), (scalar, scalar))  # type: ignore[arg-type, list-item]
+        self._example = LanePoint(formula.closed_over_types, [scalar] * len(formula.jaxpr.invars), (scalar, scalar))  # type: ignore[arg-type, list-item]
         found: list[Switch] = []
 
-        def unheld(point: Point) -> list[Array]:
+        def unheld(point: LanePoint) -> list[Array]:
             rates, found[:] = self._evaluate(point, lambda _, outcome: outcome)
             return rates
 
@@ -52,14 +52,14 @@ class Switches:
         self.linear = np.repeat(np.array([x.linear for x in found], bool), sizes)[:, None]
         self.sudden = np.repeat(np.array([x.sudden for x in found], bool), sizes)[:, None]
 
-    def rates(self, point: Point, held: Outcomes | None) -> list[Array]:
+    def rates(self, point: LanePoint, held: Outcomes | None) -> list[Array]:
         return _call(self._unheld, point) if held is None else _call(self._held, point, held)
 
-    def room(self, point: Point, held: Outcomes) -> list[Outcomes]:
+    def room(self, point: LanePoint, held: Outcomes) -> list[Outcomes]:
         """``Switch.below``, ``above`` and ``outcome`` for all."""
         return _call(self._room, point, held)
 
-    def outcomes(self, point: Point, held: Outcomes, keep: Bool[Array, " switch"]) -> Outcomes:
+    def outcomes(self, point: LanePoint, held: Outcomes, keep: Bool[Array, " switch"]) -> Outcomes:
         """What each switch gives at this point, if some keep the outcomes that they have."""
         return _call(self._outcomes, point, held, keep)[0]
 
@@ -75,7 +75,7 @@ class Switches:
 
     @functools.cached_property
     def _room(self) -> Formula:
-        def room(point: Point, held: Outcomes) -> list[Array]:
+        def room(point: LanePoint, held: Outcomes) -> list[Array]:
             _, found = self._evaluate(point, lambda places, _: held[places])
             return [jnp.concatenate([getattr(x, name) for x in found]) for name in ("below", "above", "outcome")]
 
@@ -83,7 +83,7 @@ class Switches:
 
     @functools.cached_property
     def _outcomes(self) -> Formula:
-        def outcomes(point: Point, held: Outcomes, keep: Array) -> list[Array]:
+        def outcomes(point: LanePoint, held: Outcomes, keep: Array) -> list[Array]:
             _, found = self._evaluate(point, lambda places, outcome: jnp.where(keep[places], held[places], outcome))
             return [jnp.concatenate([switch.used for switch in found])]
 
@@ -94,7 +94,7 @@ class Switches:
         leaves, tree = jax.tree.flatten([self._example, *(jax.ShapeDtypeStruct((self.count,), x) for x in per_switch)])
         return Formula(lambda *leaves: function(*jax.tree.unflatten(tree, leaves)), leaves)
 
-    def _evaluate(self, point: Point, choose: Choose) -> tuple[list[Array], list[Switch]]:
+    def _evaluate(self, point: LanePoint, choose: Choose) -> tuple[list[Array], list[Switch]]:
         arguments = [
             Term(x, reads_state=i < self._size, scaled_state=i < self._size) for i, x in enumerate(point.arguments)
         ]
@@ -105,5 +105,5 @@ class Switches:
         return [term.array for term in rates], holder.switches
 
 
-def _call(formula: Formula, *arguments: Point | Array) -> list[Array]:
+def _call(formula: Formula, *arguments: LanePoint | Array) -> list[Array]:
     return formula((), *jax.tree.leaves(arguments))

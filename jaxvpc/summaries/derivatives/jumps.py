@@ -16,7 +16,7 @@ from jaxvpc.model.residual import Error
 from jaxvpc.pk.ode import ODE
 from jaxvpc.pk.stepping.field import LatestDose
 from jaxvpc.pk.structure import Reading, Structure
-from jaxvpc.summaries.derivatives.thresholds import Kind, Source, Threshold, find_thresholds
+from jaxvpc.summaries.derivatives.thresholds import Dependence, Kind, Threshold, find_thresholds
 
 Eta = dict[str, Float[Array, "subject replicate"]]
 Scalars = dict[str, Float[Array, ""]]
@@ -66,7 +66,7 @@ def subject_thresholds(model: Model, plan: Plan, eta: Eta, replicates: int, draw
     def of_one(seed: Array, eta: Scalars, covariates: Scalars) -> list[Threshold]:
         # The placeholders reach only thresholds that are left out here.
         record = _placeholder(model, plan)._replace(eta=eta, covariates=covariates, seed=seed)
-        return [x for x in _measurable(_thresholds_at(model, plan, record, drawn)) if Source.SAMPLE not in x.source]
+        return [x for x in _measurable(_thresholds_at(model, plan, record, drawn)) if Dependence.SAMPLE not in x.source]
 
     def of_replicate(seed: Array, eta: Eta) -> list[Threshold]:
         own = {name: values[subject] for name, values in eta.items()}
@@ -79,7 +79,7 @@ def sample_thresholds(model: Model, plan: Plan, eta: Eta, replicates: int, drawn
     """The jumps that depend on the state, time or covariates at a sample, each shaped (replicate, observation)."""
 
     def at_sample(record: _Record) -> list[Threshold]:
-        found = [x for x in _measurable(_thresholds_at(model, plan, record, drawn)) if Source.SAMPLE in x.source]
+        found = [x for x in _measurable(_thresholds_at(model, plan, record, drawn)) if Dependence.SAMPLE in x.source]
         # The walk takes single numbers.
         return [Threshold(value, x.kind, x.source) for x in found for value in x.value.ravel()]
 
@@ -105,12 +105,12 @@ def effect_thresholds(effects: Effects, key: Key[Array, ""]) -> list[Threshold]:
     def sample(numbers: Effects, key: Key[Array, ""]) -> dict[str, Array]:
         return eqx.combine(numbers, rest).sample(key, 1)
 
-    return find_thresholds(sample, (numbers, key), (Source.PARAMETER, Source.DRAWN)).thresholds
+    return find_thresholds(sample, (numbers, key), (Dependence.PARAMETER, Dependence.DRAWN)).thresholds
 
 
 def _measurable(thresholds: list[Threshold]) -> list[Threshold]:
     """The jumps, except those whose values only the solver sees."""
-    return [x for x in thresholds if x.kind is not Kind.KINK and Source.FLOWING not in x.source]
+    return [x for x in thresholds if x.kind is not Kind.KINK and Dependence.FLOWING not in x.source]
 
 
 def _placeholder(model: Model, plan: Plan) -> _Record:
@@ -156,36 +156,40 @@ def _thresholds_at(model: Model, plan: Plan, record: _Record, drawn: bool) -> li
         return _Run(lags, jax.tree.leaves(rates), jax.tree.leaves(others))
 
     one, structure = jnp.ones(()), model.structure(record.eta, record.covariates)
-    effect = Source.PARAMETER | Source.DRAWN if drawn and model.effects.names else Source.PARAMETER
+    effect = Dependence.PARAMETER | Dependence.DRAWN if drawn and model.effects.names else Dependence.PARAMETER
     # Until a lagged dose arrives, the state is exactly zero.
-    waits = Source.FLAT if any(dosing.lag is not None for dosing in structure.dosing.values()) else Source.NOTHING
-    concentration = Source.ONE_SIGN if structure.closed else Source.NOTHING
+    waits = (
+        Dependence.FLAT if any(dosing.lag is not None for dosing in structure.dosing.values()) else Dependence.NOTHING
+    )
+    concentration = Dependence.ONE_SIGN if structure.closed else Dependence.NOTHING
     arguments, sources = zip(
-        (numbers, Source.PARAMETER),
-        (one, Source.FLOWING),
-        (one, effect | Source.FLOWING | Source.STATE | Source.ONE_SIGN),
-        (one, Source.PARAMETER | Source.DOSE),
+        (numbers, Dependence.PARAMETER),
+        (one, Dependence.FLOWING),
+        (one, effect | Dependence.FLOWING | Dependence.STATE | Dependence.ONE_SIGN),
+        (one, Dependence.PARAMETER | Dependence.DOSE),
         (record.eta, effect),
-        (record.covariates, Source.PARAMETER),
-        (record.sample_covariates, Source.PARAMETER | Source.SAMPLE),
-        (record.time, Source.SAMPLE),
-        (record.observed, effect | Source.SAMPLE | waits | concentration),
-        (record.seed, Source.DRAWN),
+        (record.covariates, Dependence.PARAMETER),
+        (record.sample_covariates, Dependence.PARAMETER | Dependence.SAMPLE),
+        (record.time, Dependence.SAMPLE),
+        (record.observed, effect | Dependence.SAMPLE | waits | concentration),
+        (record.seed, Dependence.DRAWN),
         strict=True,
     )
     found = find_thresholds(run, arguments, sources)
     # A switch on the time only bends the states, and the solver sees to that. One on a state can be a jump: a
     # path that only just reaches it may go on quite differently from one that does not, as at a boundary of cure.
     thresholds = [
-        Threshold(x.value, Kind.KINK, x.source) if Source.FLOWING in x.source and Source.STATE not in x.source else x
+        Threshold(x.value, Kind.KINK, x.source)
+        if Dependence.FLOWING in x.source and Dependence.STATE not in x.source
+        else x
         for x in found.thresholds
     ]
     # Lags decide which of two compartments had the latest dose.
     dosed = {*plan.features.boluses, *plan.features.infusions}
-    races = len(dosed) > 1 and any(Source.DOSE in source for source in found.sources.rates)
+    races = len(dosed) > 1 and any(Dependence.DOSE in source for source in found.sources.rates)
     for number, lag in found.result.lags.items():
         source = found.sources.lags[number]
-        if lag is not None and Source.DRAWN in source and (races or _shows_at_once(model, plan, record, number)):
+        if lag is not None and Dependence.DRAWN in source and (races or _shows_at_once(model, plan, record, number)):
             thresholds.append(Threshold(lag, Kind.ANYWHERE, source))
     return thresholds
 
@@ -203,4 +207,6 @@ def _shows_at_once(model: Model, plan: Plan, record: _Record, number: int) -> bo
         observed = tuple(amount if place == number else x for place, x in enumerate(record.observed, 1))
         return _observe(model, plan, structure, record._replace(observed=observed))
 
-    return any(Source.DOSE in source for source in find_thresholds(observe, [jnp.ones(())], [Source.DOSE]).sources)
+    return any(
+        Dependence.DOSE in source for source in find_thresholds(observe, [jnp.ones(())], [Dependence.DOSE]).sources
+    )
