@@ -82,7 +82,8 @@ def npc(
         )
     complete = Completion(replicates, pool, seed)
     y = np.r_[complete(np.array(study.dv, float)[None], -1, np.asarray(study.censored)[None]), complete(pool, 0)]
-    ranks = row_ranks(np.ascontiguousarray(y[:, groups.order].T), np.random.default_rng([*seed, 0, 1]))
+    start = np.random.default_rng([*seed, 0, 1]).integers(size, size=len(groups.order))
+    ranks = row_ranks(y[:, groups.order].T, start)
     flags = (side for count in beyond for side in (ranks < count, ranks >= size - count))
     counts = (
         np.stack([np.add.reduceat(x, groups.bounds[:-1], dtype=np.int32) for x in flags], axis=1).reshape(-1, size).T

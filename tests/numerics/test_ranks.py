@@ -47,7 +47,7 @@ def test_a_gross_error_in_one_of_many_cells_is_found():
 def test_row_ranks_favour_no_column_among_ties():
     rng = np.random.default_rng(0)
     values = rng.normal(size=(50, 300))
-    np.testing.assert_array_equal(row_ranks(values, rng), values.argsort().argsort())
+    np.testing.assert_array_equal(row_ranks(values, rng.integers(300, size=50)), values.argsort().argsort())
     for size in (5, 8):
-        first = row_ranks(np.ones((40_000, size)), rng)[:, 0]
+        first = row_ranks(np.ones((40_000, size)), rng.integers(size, size=40_000))[:, 0]
         np.testing.assert_allclose(np.bincount(first) / 40_000, 1 / size, atol=0.01)

@@ -71,7 +71,8 @@ class PooledTest:
             matrices = whitening_matrices(block @ block.swapaxes(1, 2) / size, mean, self.method)
             regular = ~np.isnan(matrices[:, 0, 0]) & varies.all(axis=1)
             white = (np.nan_to_num(matrices) @ block).reshape(-1, size)
-            ranks[chunk.ravel()] = row_ranks(white, np.random.default_rng([*self.seed, 0, index + 1]))
+            start = np.random.default_rng([*self.seed, 0, index + 1]).integers(size, size=len(white))
+            ranks[chunk.ravel()] = row_ranks(white, start)
             used[chunk[regular]] = True
 
         in_parallel(rank, range(len(self.chunks)), threads)
