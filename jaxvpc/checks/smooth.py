@@ -32,7 +32,7 @@ from jaxvpc.simulation.simulate import Simulator
 from jaxvpc.simulation.targets import Conditional
 from jaxvpc.study.censoring import ABOVE, Limits
 from jaxvpc.study.study import censor
-from jaxvpc.summaries.derivatives.thresholds import Dependence, Threshold, find_thresholds
+from jaxvpc.summaries.derivatives.thresholds import Origin, Threshold, find_thresholds
 from jaxvpc.summaries.units import Units
 
 Tile = Float[Array, "replicate observation"]
@@ -178,12 +178,10 @@ class OfStatistic(Smooth):
             values, side = self.units.values(*_censored(jnp.ones((1, len(self.subject))), limits))
         else:
             values, side = self._unit_values(simulator, *replicates)
-        source = (
-            Dependence.DRAWN | Dependence.PARAMETER | (Dependence.NOTHING if limits is None else Dependence.CENSORED)
-        )
+        source = Origin.DRAWN | Origin.PARAMETER | (Origin.NOTHING if limits is None else Origin.CENSORED)
         # Until a lagged dose arrives, a value may be exactly zero.
         if simulator.plan.blocks.clock is not None or (limits is not None and not np.all(limits)):
-            source |= Dependence.FLAT
+            source |= Origin.FLAT
 
         def of_one(values: Array, side: Array | None) -> list[Threshold]:
             row = values[None], None if side is None else side[None]

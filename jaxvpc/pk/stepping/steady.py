@@ -25,7 +25,7 @@ _MOST_ITERATIONS, _GROWTH, _SQUARINGS = 50, 30.0, 8
 _EXACT_ORDERS = 3
 
 
-class _NewtonSearch(NamedTuple):
+class _Iterate(NamedTuple):
     iteration: Array
     x: Amounts
     cycles: Batched
@@ -63,7 +63,7 @@ def steady_state(
     size, zero = len(start), jnp.zeros_like(start[0])
     units = tuple(jnp.stack([zero + float(i == j) for j in range(size)]) for i in range(size))
 
-    def iterate(search: _NewtonSearch) -> _NewtonSearch:
+    def iterate(search: _Iterate) -> _Iterate:
         def along(unit: Amounts) -> Any:
             return jax.jvp(lambda x: traced(x, *fixed), (search.x,), (unit,), has_aux=True)
 
@@ -80,7 +80,7 @@ def steady_state(
         for before, plain, change in zip(search.x, after, substitute(factors, gap), strict=True):
             x = jnp.where((before >= 0) & (plain >= 0) & (before + change < 0), plain / 10, before + change)
             moved.append(jnp.where(search.done | close, before, jnp.where(trusted, x, plain)))
-        return _NewtonSearch(
+        return _Iterate(
             search.iteration + 1,
             tuple(moved),
             jnp.where(trusted, jnp.minimum(search.cycles * _GROWTH, _longest()), search.cycles / _GROWTH**1.5),
@@ -92,9 +92,7 @@ def steady_state(
     search = lax.while_loop(
         lambda search: (search.iteration < _MOST_ITERATIONS) & ~search.done.all(),
         iterate,
-        _NewtonSearch(
-            jnp.zeros((), int), lax.stop_gradient(start), zero + _GROWTH, jnp.stack(units), zero > 0, zero > 0
-        ),
+        _Iterate(jnp.zeros((), int), lax.stop_gradient(start), zero + _GROWTH, jnp.stack(units), zero > 0, zero > 0),
     )
     factors = _factors(search.jacobian, _longest())
 

@@ -16,7 +16,7 @@ from jaxvpc.model.residual import Error
 from jaxvpc.pk.ode import ODE
 from jaxvpc.pk.stepping.field import LatestDose
 from jaxvpc.pk.structure import Reading, Structure
-from jaxvpc.summaries.derivatives.thresholds import Dependence, Kind, Threshold, find_thresholds
+from jaxvpc.summaries.derivatives.thresholds import Kind, Origin, Threshold, find_thresholds
 
 Eta = dict[str, Float[Array, "subject replicate"]]
 Scalars = dict[str, Float[Array, ""]]
@@ -66,7 +66,7 @@ def subject_thresholds(model: Model, plan: Plan, eta: Eta, replicates: int, draw
     def of_one(seed: Array, eta: Scalars, covariates: Scalars) -> list[Threshold]:
         # The placeholders reach only thresholds that are left out here.
         record = _placeholder(model, plan)._replace(eta=eta, covariates=covariates, seed=seed)
-        return [x for x in _measurable(_thresholds_at(model, plan, record, drawn)) if Dependence.SAMPLE not in x.source]
+        return [x for x in _measurable(_thresholds_at(model, plan, record, drawn)) if Origin.SAMPLE not in x.source]
 
     def of_replicate(seed: Array, eta: Eta) -> list[Threshold]:
         own = {name: values[subject] for name, values in eta.items()}
@@ -79,7 +79,7 @@ def sample_thresholds(model: Model, plan: Plan, eta: Eta, replicates: int, drawn
     """The jumps that depend on the state, time or covariates at a sample, each shaped (replicate, observation)."""
 
     def at_sample(record: _Record) -> list[Threshold]:
-        found = [x for x in _measurable(_thresholds_at(model, plan, record, drawn)) if Dependence.SAMPLE in x.source]
+        found = [x for x in _measurable(_thresholds_at(model, plan, record, drawn)) if Origin.SAMPLE in x.source]
         # The walk takes single numbers.
         return [Threshold(value, x.kind, x.source) for x in found for value in x.value.ravel()]
 
@@ -105,12 +105,12 @@ def effect_thresholds(effects: Effects, key: Key[Array, ""]) -> list[Threshold]:
     def sample(numbers: Effects, key: Key[Array, ""]) -> dict[str, Array]:
         return eqx.combine(numbers, rest).sample(key, 1)
 
-    return find_thresholds(sample, (numbers, key), (Dependence.PARAMETER, Dependence.DRAWN)).thresholds
+    return find_thresholds(sample, (numbers, key), (Origin.PARAMETER, Origin.DRAWN)).thresholds
 
 
 def _measurable(thresholds: list[Threshold]) -> list[Threshold]:
     """The jumps, except those whose values only the solver sees."""
-    return [x for x in thresholds if x.kind is not Kind.KINK and Dependence.FLOWING not in x.source]
+    return [x for x in thresholds if x.kind is not Kind.KINK and Origin.FLOWING not in x.source]
 
 
 def _placeholder(model: Model, plan: Plan) -> _Record:
@@ -156,40 +156,36 @@ def _thresholds_at(model: Model, plan: Plan, record: _Record, drawn: bool) -> li
         return _Run(lags, jax.tree.leaves(rates), jax.tree.leaves(others))
 
     one, structure = jnp.ones(()), model.structure(record.eta, record.covariates)
-    effect = Dependence.PARAMETER | Dependence.DRAWN if drawn and model.effects.names else Dependence.PARAMETER
+    effect = Origin.PARAMETER | Origin.DRAWN if drawn and model.effects.names else Origin.PARAMETER
     # Until a lagged dose arrives, the state is exactly zero.
-    waits = (
-        Dependence.FLAT if any(dosing.lag is not None for dosing in structure.dosing.values()) else Dependence.NOTHING
-    )
-    concentration = Dependence.ONE_SIGN if structure.closed else Dependence.NOTHING
+    waits = Origin.FLAT if any(dosing.lag is not None for dosing in structure.dosing.values()) else Origin.NOTHING
+    concentration = Origin.ONE_SIGN if structure.closed else Origin.NOTHING
     arguments, sources = zip(
-        (numbers, Dependence.PARAMETER),
-        (one, Dependence.FLOWING),
-        (one, effect | Dependence.FLOWING | Dependence.STATE | Dependence.ONE_SIGN),
-        (one, Dependence.PARAMETER | Dependence.DOSE),
+        (numbers, Origin.PARAMETER),
+        (one, Origin.FLOWING),
+        (one, effect | Origin.FLOWING | Origin.STATE | Origin.ONE_SIGN),
+        (one, Origin.PARAMETER | Origin.DOSE),
         (record.eta, effect),
-        (record.covariates, Dependence.PARAMETER),
-        (record.sample_covariates, Dependence.PARAMETER | Dependence.SAMPLE),
-        (record.time, Dependence.SAMPLE),
-        (record.observed, effect | Dependence.SAMPLE | waits | concentration),
-        (record.seed, Dependence.DRAWN),
+        (record.covariates, Origin.PARAMETER),
+        (record.sample_covariates, Origin.PARAMETER | Origin.SAMPLE),
+        (record.time, Origin.SAMPLE),
+        (record.observed, effect | Origin.SAMPLE | waits | concentration),
+        (record.seed, Origin.DRAWN),
         strict=True,
     )
     found = find_thresholds(run, arguments, sources)
     # A switch on the time only bends the states, and the solver sees to that. One on a state can be a jump: a
     # path that only just reaches it may go on quite differently from one that does not, as at a boundary of cure.
     thresholds = [
-        Threshold(x.value, Kind.KINK, x.source)
-        if Dependence.FLOWING in x.source and Dependence.STATE not in x.source
-        else x
+        Threshold(x.value, Kind.KINK, x.source) if Origin.FLOWING in x.source and Origin.STATE not in x.source else x
         for x in found.thresholds
     ]
     # Lags decide which of two compartments had the latest dose.
     dosed = {*plan.features.boluses, *plan.features.infusions}
-    races = len(dosed) > 1 and any(Dependence.DOSE in source for source in found.sources.rates)
+    races = len(dosed) > 1 and any(Origin.DOSE in source for source in found.sources.rates)
     for number, lag in found.result.lags.items():
         source = found.sources.lags[number]
-        if lag is not None and Dependence.DRAWN in source and (races or _shows_at_once(model, plan, record, number)):
+        if lag is not None and Origin.DRAWN in source and (races or _shows_at_once(model, plan, record, number)):
             thresholds.append(Threshold(lag, Kind.ANYWHERE, source))
     return thresholds
 
@@ -207,6 +203,4 @@ def _shows_at_once(model: Model, plan: Plan, record: _Record, number: int) -> bo
         observed = tuple(amount if place == number else x for place, x in enumerate(record.observed, 1))
         return _observe(model, plan, structure, record._replace(observed=observed))
 
-    return any(
-        Dependence.DOSE in source for source in find_thresholds(observe, [jnp.ones(())], [Dependence.DOSE]).sources
-    )
+    return any(Origin.DOSE in source for source in find_thresholds(observe, [jnp.ones(())], [Origin.DOSE]).sources)

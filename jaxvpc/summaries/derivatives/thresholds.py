@@ -33,7 +33,7 @@ _KEEPING_SIGN = {"mul", "div", "neg", "pow", "integer_pow", "sqrt", "convert_ele
 _UNFLATTENING = {"add", "sub", "add_any"}
 
 
-class Dependence(enum.Flag):
+class Origin(enum.Flag):
     """What a value is computed from."""
 
     NOTHING = 0
@@ -59,7 +59,7 @@ class Dependence(enum.Flag):
     """Directly the absolute value of something of either sign."""
 
 
-_ATOMS = Dependence.FLAT | Dependence.CENSORED
+_ATOMS = Origin.FLAT | Origin.CENSORED
 
 
 class Kind(enum.Enum):
@@ -76,23 +76,23 @@ class Threshold(eqx.Module):
 
     value: Float[Array, "..."]
     kind: Kind = eqx.field(static=True)
-    source: Dependence = eqx.field(static=True)
+    source: Origin = eqx.field(static=True)
 
 
 class Inspection(NamedTuple):
     result: PyTree[Array]
-    sources: PyTree[Dependence]
+    sources: PyTree[Origin]
     """Of each leaf of the result."""
     thresholds: list[Threshold]
 
 
 class _Traced(NamedTuple):
     value: Array
-    source: Dependence
+    source: Origin
 
 
 def find_thresholds(
-    function: Callable[..., PyTree[Array]], arguments: Sequence[PyTree[Array]], sources: Sequence[Dependence]
+    function: Callable[..., PyTree[Array]], arguments: Sequence[PyTree[Array]], sources: Sequence[Origin]
 ) -> Inspection:
     """Call ``function(*arguments)``, and collect the thresholds that depend on both a draw and a parameter.
 
@@ -114,11 +114,11 @@ def find_thresholds(
 
 def _run(jaxpr: Jaxpr, constants: Sequence[Array], inputs: list[_Traced], found: list[Threshold]) -> list[_Traced]:
     """Evaluate a program, and add its thresholds to ``found``."""
-    known = {name: _Traced(x, Dependence.NOTHING) for name, x in zip(jaxpr.constvars, constants, strict=True)}
+    known = {name: _Traced(x, Origin.NOTHING) for name, x in zip(jaxpr.constvars, constants, strict=True)}
     known |= zip(jaxpr.invars, inputs, strict=True)
 
     def read(atom: Var | Literal) -> _Traced:
-        return _Traced(atom.val, Dependence.NOTHING) if isinstance(atom, Literal) else known[atom]
+        return _Traced(atom.val, Origin.NOTHING) if isinstance(atom, Literal) else known[atom]
 
     for equation in _needed(jaxpr):
         name, operands = equation.primitive.name, [read(atom) for atom in equation.invars]
@@ -149,12 +149,12 @@ def _needed(jaxpr: Jaxpr) -> list[JaxprEqn]:
     return equations[::-1]
 
 
-def _joined(operands: Iterable[_Traced]) -> Dependence:
-    return functools.reduce(operator.or_, (x.source for x in operands), Dependence.NOTHING)
+def _joined(operands: Iterable[_Traced]) -> Origin:
+    return functools.reduce(operator.or_, (x.source for x in operands), Origin.NOTHING)
 
 
 def _has_one_sign(operand: _Traced) -> bool:
-    return Dependence.ONE_SIGN in operand.source or Dependence.DRAWN not in operand.source
+    return Origin.ONE_SIGN in operand.source or Origin.DRAWN not in operand.source
 
 
 def _constants(operands: list[_Traced]) -> list[np.ndarray]:
@@ -165,22 +165,22 @@ def _only_guards(name: str, operands: list[_Traced]) -> bool:
     """Whether this sets a value against 0 that stays on one side of it, so that every draw takes the same branch."""
     against_zero = name == "abs" or any(not np.any(x) for x in _constants(operands))
     guards = name in _COMPARISONS or name in ("abs", "max", "min")
-    return guards and against_zero and all(map(_has_one_sign, operands)) and Dependence.FLAT not in _joined(operands)
+    return guards and against_zero and all(map(_has_one_sign, operands)) and Origin.FLAT not in _joined(operands)
 
 
-def _source_after(name: str, operands: list[_Traced], result: Array) -> Dependence:
-    source = _joined(operands) & ~(Dependence.ONE_SIGN | Dependence.MAGNITUDE)
+def _source_after(name: str, operands: list[_Traced], result: Array) -> Origin:
+    source = _joined(operands) & ~(Origin.ONE_SIGN | Origin.MAGNITUDE)
     if name in _POSITIVE or (name in _KEEPING_SIGN and all(map(_has_one_sign, operands))):
-        source |= Dependence.ONE_SIGN
+        source |= Origin.ONE_SIGN
     if not _is_float(result):
         # A whole number or a flag does not move with a parameter, except by a jump that has been found already.
-        return source & ~(Dependence.PARAMETER | _ATOMS)
+        return source & ~(Origin.PARAMETER | _ATOMS)
     if _only_guards(name, operands):
-        return source | Dependence.ONE_SIGN
+        return source | Origin.ONE_SIGN
     if name == "abs":
-        return source | Dependence.MAGNITUDE
+        return source | Origin.MAGNITUDE
     if name in _FLATTENING:
-        return source | Dependence.FLAT
+        return source | Origin.FLAT
     return source & ~_ATOMS if name in _UNFLATTENING else source
 
 
@@ -190,36 +190,36 @@ def _is_float(value: object) -> bool:
 
 def _thresholds_of(equation: JaxprEqn, operands: list[_Traced]) -> list[Threshold]:
     name, source = equation.primitive.name, _joined(operands)
-    if Dependence.DRAWN | Dependence.PARAMETER not in source or _only_guards(name, operands):
+    if Origin.DRAWN | Origin.PARAMETER not in source or _only_guards(name, operands):
         return []
     numbers = [jnp.asarray(x.value) for x in operands if _is_float(x.value)]
     constants = _constants(operands)
     with_zero = any(not np.any(x) for x in constants)
     if name in _EQUALITIES:
-        atom = Dependence.FLAT in source or (Dependence.CENSORED in source and not with_zero)
+        atom = Origin.FLAT in source or (Origin.CENSORED in source and not with_zero)
         tests_finite = equation.invars[0] is equation.invars[1] or any(np.isinf(x).all() for x in constants)
         jumps = numbers and atom and not tests_finite and not _is_continuous_in_jax(equation)
         return [Threshold(numbers[0] - numbers[1], Kind.ANYWHERE, source)] if jumps else []
-    if name == "div" and Dependence.MAGNITUDE in source and not _has_one_sign(operands[1]):
+    if name == "div" and Origin.MAGNITUDE in source and not _has_one_sign(operands[1]):
         # x/|x| and |x|/x are the sign of x.
         return [] if _is_continuous_in_jax(equation) else [Threshold(numbers[1], Kind.ANYWHERE, source)]
     if not _contains(equation, _is_jump):
         return [Threshold(jnp.zeros(()), Kind.KINK, source)] if _contains(equation, _is_kink) else []
     if name in _COMPARISONS:
         # The draws nearest a clipped value's jump may be those at the clip, which do not move.
-        kinds = (Kind.AT_ZERO, Kind.ANYWHERE) if Dependence.FLAT in source else (Kind.AT_ZERO,)
+        kinds = (Kind.AT_ZERO, Kind.ANYWHERE) if Origin.FLAT in source else (Kind.AT_ZERO,)
         return [Threshold(numbers[0] - numbers[1], kind, source) for kind in kinds]
     if name == "rem":
         return [Threshold(numbers[0] / numbers[1], Kind.ANYWHERE, source)]
     # For a loop or a branch, whatever goes in stands for the thresholds within.
     kind = Kind.AT_ZERO if name in ("sign", "bitcast_convert_type") else Kind.ANYWHERE
-    return [Threshold(x.value, kind, source) for x in operands if Dependence.PARAMETER in x.source]
+    return [Threshold(x.value, kind, source) for x in operands if Origin.PARAMETER in x.source]
 
 
 def _nearest_edges(operands: list[_Traced]) -> list[Threshold]:
     """Of ``searchsorted(edges, values)``: how far each value is from the edge that it would cross first."""
     edges, values, source = jnp.asarray(operands[0].value), jnp.asarray(operands[1].value), _joined(operands)
-    if Dependence.DRAWN | Dependence.PARAMETER not in source or edges.ndim != 1 or not edges.size:
+    if Origin.DRAWN | Origin.PARAMETER not in source or edges.ndim != 1 or not edges.size:
         return []
     above = jnp.minimum(jnp.searchsorted(edges, values), len(edges) - 1)
     up, down = values - edges[above], values - edges[jnp.maximum(above - 1, 0)]
