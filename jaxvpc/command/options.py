@@ -11,7 +11,7 @@ from typing import Annotated, Any, get_args
 import typer
 
 from jaxvpc.simulation.replicates import MAX_COUNT
-from jaxvpc.study.cells import Decimal
+from jaxvpc.study.cells import DecimalMark
 from jaxvpc.study.reading.clock import DateOrder
 from jaxvpc.study.records import RepeatedIds
 from jaxvpc.study.row_order import Ties
@@ -24,7 +24,7 @@ def choices(*names: str) -> Any:
 Targets, Dates, Decimals = (
     choices("population", "conditional"),
     choices(*get_args(DateOrder)),
-    choices(*get_args(Decimal)),
+    choices(*get_args(DecimalMark)),
 )
 Repeats, Orders, Steppers = (
     choices(*get_args(RepeatedIds)),

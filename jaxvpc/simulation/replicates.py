@@ -24,8 +24,7 @@ from jaxvpc.simulation.runtime.kernels import tile_function
 from jaxvpc.simulation.sources import Simulated, Source, Stored, padded
 from jaxvpc.simulation.targets import Target, resolve
 from jaxvpc.simulation.uncertainty import Uncertainty
-from jaxvpc.study.reading.read import Source as TableSource
-from jaxvpc.study.reading.read import read_table
+from jaxvpc.study.reading.read import TableSource, read_table
 from jaxvpc.study.reading.simulations import join_simulations
 from jaxvpc.study.study import Study
 

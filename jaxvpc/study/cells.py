@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-Decimal = Literal[".", ","]
+DecimalMark = Literal[".", ","]
 
 _EMPTY = ["", "."]
 # These mean "missing" among numbers only: among labels NA may be North America.
@@ -21,7 +21,7 @@ def _spelling(point: str, group: str) -> str:
     return rf"(?:[<>]=?\s*)?[+-]?(?:{whole}(?:[{point}]\d*)?|[{point}]\d+)(?:[eEdD][+-]?\d+)?"
 
 
-class Cells:
+class ColumnTexts:
     """The distinct texts of one column, and the decimal marks that each one allows."""
 
     def __init__(self, column: pd.Series) -> None:

@@ -29,7 +29,7 @@ class Limits(NamedTuple):
     upper: Float[np.ndarray, " observation"]
 
 
-class Flags(NamedTuple):
+class CensoringFlags(NamedTuple):
     """What the rows say about censoring, before any value is compared with a limit."""
 
     side: Int[np.ndarray, " record"]
@@ -49,7 +49,7 @@ class Measurements(NamedTuple):
     """The side of each censored value whose limit was taken to hold for its whole endpoint; otherwise 0."""
 
 
-def read_flags(table: Table) -> Flags:
+def read_flags(table: Table) -> CensoringFlags:
     # Without DV the table is a design, and its flags speak of values that are gone.
     measured = "DV" in table.frame
     cens = table.numbers("CENS") if measured else np.full(len(table.frame), np.nan)
@@ -74,7 +74,7 @@ def read_flags(table: Table) -> Flags:
             side[marked] = direction
             limit_in_dv |= bounded
             spelled |= marked
-    return Flags(side, limit_in_dv, spelled, cleared)
+    return CensoringFlags(side, limit_in_dv, spelled, cleared)
 
 
 def _read_flag(table: Table, name: str) -> Float[np.ndarray, " record"]:
@@ -89,7 +89,7 @@ def _read_flag(table: Table, name: str) -> Float[np.ndarray, " record"]:
     return flag
 
 
-def check_intervals(table: Table, flags: Flags, observed: Bool[np.ndarray, " record"]) -> Table:
+def check_intervals(table: Table, flags: CensoringFlags, observed: Bool[np.ndarray, " record"]) -> Table:
     """In Monolix and nlmixr2, LIMIT is the far end of a censored value's interval. Only an open end can be honoured."""
     if not table.means("LIMIT") or "DV" not in table.frame:
         return table
@@ -110,10 +110,12 @@ def check_intervals(table: Table, flags: Flags, observed: Bool[np.ndarray, " rec
             'quantification, or columns={"LIMIT": None} if it is not.'
         ),
     )
-    return table.note((limit == 0) & (side == BELOW), "LIMIT 0 not used, so any value below the limit is censored")
+    return table.with_row_note(
+        (limit == 0) & (side == BELOW), "LIMIT 0 not used, so any value below the limit is censored"
+    )
 
 
-def refuse_placeholders(table: Table, flags: Flags, observed: Bool[np.ndarray, " record"]) -> None:
+def refuse_placeholders(table: Table, flags: CensoringFlags, observed: Bool[np.ndarray, " record"]) -> None:
     """Beside CENS, DV is the limit. NONMEM's users write 0 or -99 there, and no replicate would be censored."""
     dv = table.numbers("DV", rows=False)
     doubtful = observed & (flags.side == BELOW) & flags.limit_in_dv & ~flags.spelled & ((dv == 0) | (dv <= -99))
@@ -138,7 +140,7 @@ def _endpoints(table: Table, observed: Bool[np.ndarray, " record"]) -> tuple[str
     return name, pd.factorize(table.frame[name], use_na_sentinel=False)[0]
 
 
-def has_value(table: Table, flags: Flags) -> Bool[np.ndarray, " record"]:
+def has_value(table: Table, flags: CensoringFlags) -> Bool[np.ndarray, " record"]:
     """Rows whose DV says something. Unreadable text counts, so that it is refused and not skipped."""
     present = ~np.isnan(table.numbers("DV", rows=False)) | (flags.side != 0)
     return present | table.unreadable("DV")
@@ -146,7 +148,7 @@ def has_value(table: Table, flags: Flags) -> Bool[np.ndarray, " record"]:
 
 def read_measurements(
     table: Table,
-    flags: Flags,
+    flags: CensoringFlags,
     observed: Bool[np.ndarray, " record"],
     *,
     lloq: Limit,
@@ -219,7 +221,7 @@ def _given_limit(
 
 def _completed_limit(
     table: Table,
-    flags: Flags,
+    flags: CensoringFlags,
     observed: Bool[np.ndarray, " record"],
     endpoint: Int[np.ndarray, " record"],
     dv: Float[np.ndarray, " record"],

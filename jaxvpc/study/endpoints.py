@@ -25,7 +25,7 @@ def is_sample(table: Table) -> Bool[np.ndarray, " record"]:
     )
 
 
-def streams(table: Table) -> Int[np.ndarray, " record"]:
+def endpoint_numbers(table: Table) -> Int[np.ndarray, " record"]:
     """A number from 0 for each endpoint's samples, and -1 for the doses and other events."""
     sample = is_sample(table)
     name = endpoint_name(table.frame[sample])

@@ -36,7 +36,7 @@ def next_marked(marked: Bool[np.ndarray, " event"]) -> Int[np.ndarray, " event"]
     return np.minimum.accumulate(position[::-1])[::-1]
 
 
-def expand(records: Records, table: Table) -> Events:
+def expand_doses(records: Records, table: Table) -> Events:
     """Write out the ADDL doses that are given before their segment ends. They precede rows at their time."""
     time, segment = records.time, records.segment
     if not records.dose.any():

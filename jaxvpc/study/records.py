@@ -74,7 +74,7 @@ def drop_commented(table: Table) -> Table:
             "leave it empty to keep the row, or rename the column."
         ),
     )
-    return table.note(commented, "Rows marked in column C skipped").take(np.flatnonzero(~commented))
+    return table.with_row_note(commented, "Rows marked in column C skipped").take(np.flatnonzero(~commented))
 
 
 def read_records(table: Table, has_value: Bool[np.ndarray, " record"]) -> tuple[Records, Table]:
@@ -102,13 +102,13 @@ def read_records(table: Table, has_value: Bool[np.ndarray, " record"]) -> tuple[
         lambda i: f"EVID is {evid[i]}, a dose, and AMT is missing. Give the amount, or 0 for placebo.",
     )
     observed, table = _observed(table, evid, mdv, has_value, derived=given < 0)
-    table = table.note(
+    table = table.with_row_note(
         ~dose & ((rate != 0) | (additional > 0) | (steady > 0)),
         "RATE, ADDL or SS not used, as there is no dose",
     )
     duration = stated_durations(table, amount, rate, dose)
     for name in duration_columns(table)[:1]:
-        table = table.note(duration > 0, f"Read {name} as the duration of an infusion")
+        table = table.with_row_note(duration > 0, f"Read {name} as the duration of an infusion")
     records = Records(
         subject=subject,
         time=time,
@@ -199,14 +199,14 @@ def _observed(
             "above the dose if it was taken first, or set MDV to 1."
         ),
     )
-    table = table.note(stray, "DV not used, as EVID is not 0")
+    table = table.with_row_note(stray, "DV not used, as EVID is not 0")
     observed = (evid == 0) & (mdv != 1)
     if (observed & has_value).any():
         table.refuse(
             observed & ~has_value & (mdv == 0),
             lambda _: "DV is missing, and MDV is 0. Give the value, or set MDV to 1.",
         )
-        table = table.note(observed & ~has_value, "No observation, as DV is empty")
+        table = table.with_row_note(observed & ~has_value, "No observation, as DV is empty")
         observed &= has_value
     if not observed.any():
         raise StudyError(

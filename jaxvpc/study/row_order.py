@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from jaxvpc.study.endpoints import streams
+from jaxvpc.study.endpoints import endpoint_numbers
 from jaxvpc.study.table import Table, starts
 
 Ties = Literal["sample-first", "dose-first"]
@@ -65,25 +65,25 @@ def in_time_order(table: Table, ties: Ties | None) -> Table:
     disordered = np.isin(subject, subject[(time < np.roll(time, 1)) & ~starts(subject)])
     if not disordered.any() or np.isnan(time).any():
         return table
-    stream = streams(table)
-    dose = (stream < 0) & (table.numbers("AMT", rows=False) > 0)
+    endpoint = endpoint_numbers(table)
+    dose = (endpoint < 0) & (table.numbers("AMT", rows=False) > 0)
     # Without doses any order serves, and arrays from other tools follow the file's.
-    if not dose.any() or len(np.unique(stream[stream >= 0])) < 2:
+    if not dose.any() or len(np.unique(endpoint[endpoint >= 0])) < 2:
         return table
 
     # Within an occasion, TIME may go back only where an endpoint begins, and a reset must come first.
     occasion = _occasions(table, subject)
-    rows = pd.DataFrame({"occasion": occasion, "stream": stream, "time": time})
+    rows = pd.DataFrame({"occasion": occasion, "endpoint": endpoint, "time": time})
     back = (rows.groupby("occasion")["time"].diff() < 0).to_numpy()
     reset = np.isin(table.numbers("EVID", rows=False), (3, 4)) & rows.duplicated("occasion").to_numpy()
-    falls = (rows.groupby(["occasion", "stream"])["time"].diff() < 0).to_numpy()
-    spoiled = falls | reset | (back & rows.duplicated(["occasion", "stream"]).to_numpy())
+    falls = (rows.groupby(["occasion", "endpoint"])["time"].diff() < 0).to_numpy()
+    spoiled = falls | reset | (back & rows.duplicated(["occasion", "endpoint"]).to_numpy())
     returns = starts(occasion) & rows.duplicated("occasion").to_numpy() & disordered
     sortable = np.isin(subject, subject[back | returns]) & ~np.isin(subject, subject[spoiled])
 
     position = _positions(table, rows.assign(subject=subject), dose, sortable, ties)
     order = np.lexsort((position, time * sortable, occasion * sortable, subject))
-    return table.note(sortable & (back | returns), "Endpoints merged by TIME, from").take(order)
+    return table.with_row_note(sortable & (back | returns), "Endpoints merged by TIME, from").take(order)
 
 
 def _positions(
@@ -94,10 +94,10 @@ def _positions(
     ties: Ties | None,
 ) -> Float[np.ndarray, " record"]:
     """What orders the rows of one time: their place in the file, unless ``ties`` moves a sample past a dose."""
-    subject, occasion, stream, time = (rows[name].to_numpy() for name in ("subject", "occasion", "stream", "time"))
+    subject, occasion, endpoint, time = (rows[name].to_numpy() for name in ("subject", "occasion", "endpoint", "time"))
     # The file's order settles a tie between neighbours. It says nothing of rows in different lists.
     rows["list"] = np.cumsum(starts(occasion) | (time < np.roll(time, 1)))
-    doses = rows[dose].drop_duplicates(["occasion", "time"]).drop(columns="stream")
+    doses = rows[dose].drop_duplicates(["occasion", "time"]).drop(columns="endpoint")
     # Only an occasion that restarts TIME, or has a reset, begins with no drug aboard.
     first = ~doses.duplicated("occasion").to_numpy()
     own, when = subject[doses.index], doses["time"].to_numpy()
@@ -105,7 +105,7 @@ def _positions(
     steady = table.numbers("SS", rows=False)[doses.index] > 0
     doses = doses.assign(row=doses.index, later=~(first & washed) | steady)
     tied = rows.merge(doses, "left", ["occasion", "time"], suffixes=("", "_dose"))
-    doubtful = sortable & (stream >= 0) & (tied["list_dose"].notna() & (tied["list"] != tied["list_dose"])).to_numpy()
+    doubtful = sortable & (endpoint >= 0) & (tied["list_dose"].notna() & (tied["list"] != tied["list_dose"])).to_numpy()
     if ties is None:
         table.refuse(
             doubtful & tied["later"].eq(True).to_numpy(),

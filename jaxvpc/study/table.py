@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from jaxvpc.errors import StudyError, listing
-from jaxvpc.study.cells import Cells, Decimal
+from jaxvpc.study.cells import ColumnTexts, DecimalMark
 
 STANDARD = ("ID", "TIME", "DV", "AMT", "EVID", "MDV", "CMT", "RATE", "II", "ADDL", "SS")
 RESERVED = (*STANDARD, "DVID", "CENS", "LLOQ", "ULOQ")
@@ -76,13 +76,13 @@ class Table:
             more = f" The same goes for {others:,} more {self.unit}{'s' * (others > 1)}." if others else ""
             raise StudyError(f"{self.place(row)}: {message(row)}{more}")
 
-    def note(self, rows: Bool[np.ndarray, " record"], what: str) -> "Table":
+    def with_row_note(self, rows: Bool[np.ndarray, " record"], what: str) -> "Table":
         """Record that something on these rows was not used."""
         if not rows.any():
             return self
         return replace(self, notes=(*self.notes, f"{what}: {self.unit} {listing(self.frame.index[rows])}"))
 
-    def remark(self, text: str) -> "Table":
+    def with_note(self, text: str) -> "Table":
         """Record how the table as a whole was read."""
         return replace(self, notes=(*self.notes, text))
 
@@ -96,7 +96,7 @@ class Table:
 
     def with_cells(self, name: str, column: pd.Series) -> "Table":
         """With a column that may mix numbers and names. It is numeric if they are all numbers."""
-        cells = Cells(column.map(spelling, na_action="ignore").astype(object))
+        cells = ColumnTexts(column.map(spelling, na_action="ignore").astype(object))
         values = cells.numbers({"."})
         if cells.is_numeric():
             return self.assign(**{name: whole_if_possible(pd.Series(values)).to_numpy()})
@@ -133,7 +133,7 @@ class Table:
         """The cells that are neither empty nor a plain number."""
         if name not in self.parsed:
             return np.zeros(len(self.frame), bool)
-        cells = Cells(self.frame[name])
+        cells = ColumnTexts(self.frame[name])
         return (np.isnan(self.parsed[name]) & ~cells.missing[cells.codes]) | cells.bounded[cells.codes]
 
     def complete(
@@ -165,7 +165,7 @@ def build_table(
     source: str,
     unit: str,
     columns: ColumnNames,
-    decimal: Decimal | None,
+    decimal: DecimalMark | None,
     notes: tuple[str, ...] = (),
 ) -> Table:
     """Name the columns and tell numbers from text."""
@@ -175,7 +175,7 @@ def build_table(
     raw = _rename(raw, columns, source)
     raw.attrs = {}
     answers = {name: answer for name, answer in answers.items() if name in raw and (answer or name not in RESERVED)}
-    cells = {name: Cells(raw[name]) for name in raw.columns if not pd.api.types.is_numeric_dtype(raw[name])}
+    cells = {name: ColumnTexts(raw[name]) for name in raw.columns if not pd.api.types.is_numeric_dtype(raw[name])}
     proofs = {name: column.marks() for name, column in cells.items()}
     everywhere = set().union(*(marks for name, marks in proofs.items() if name != "ID"))
     frame, parsed = raw.copy(), {}
@@ -194,7 +194,7 @@ def build_table(
     return Table(frame, parsed, source, unit, notes, answers)
 
 
-def _identifiers(cells: Cells, values: Float[np.ndarray, " record"]) -> np.ndarray:
+def _identifiers(cells: ColumnTexts, values: Float[np.ndarray, " record"]) -> np.ndarray:
     """Numbers where that loses nothing; 007, and 1.1 beside 1.10, stay text."""
     faithful = (
         cells.is_numeric()

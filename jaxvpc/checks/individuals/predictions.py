@@ -27,7 +27,7 @@ from jaxvpc.simulation.replicates import Replicates
 from jaxvpc.simulation.runtime.kernels import compiled
 from jaxvpc.study.censoring import Limit
 from jaxvpc.study.reading.pairing import name_keys, pair
-from jaxvpc.study.reading.read import Source, read_table
+from jaxvpc.study.reading.read import TableSource, read_table
 from jaxvpc.study.study import Study
 from jaxvpc.study.table import ColumnNames, canonical
 from jaxvpc.summaries.whitening import conditional_weighted_residuals
@@ -102,9 +102,9 @@ class PredictionComparison(Result):
 
 
 def compare_predictions(
-    source: Model | Replicates | Source,
-    other: Study | Source | None = None,
-    *more: Source,
+    source: Model | Replicates | TableSource,
+    other: Study | TableSource | None = None,
+    *more: TableSource,
     eta: Any = None,
     key: Array | None = None,
     columns: ColumnNames | None = None,

@@ -62,7 +62,7 @@ def with_standard_names(table: Table, *, measured: bool) -> tuple[Table, dict[st
         if standard == "CENS" and measured:
             _refuse_censored_subjects(table, found[0])
     if used:
-        table = table.remark("Read " + listing((f"{own} as {standard}" for standard, own in used.items()), 20))
+        table = table.with_note("Read " + listing((f"{own} as {standard}" for standard, own in used.items()), 20))
     return _without_ignored_lines(table), used
 
 
@@ -115,5 +115,5 @@ def _without_ignored_lines(table: Table) -> Table:
     for name in table.spelled_as("IGNOREDLINE"):
         words = table.text(name).str.upper().map(_YES_OR_NO).to_numpy(float)
         ignored = np.where(np.isnan(words), table.numbers(name, default=0, rows=np.isnan(words)), words) != 0
-        table = table.note(ignored, f"Skipped, as {name} asks").take(np.flatnonzero(~ignored))
+        table = table.with_row_note(ignored, f"Skipped, as {name} asks").take(np.flatnonzero(~ignored))
     return table

@@ -28,7 +28,7 @@ def with_elapsed_time(table: Table, order: DateOrder | None) -> Table:
     # TIME has now taken in the date, and must not do so again when the study's records are read.
     table = table.as_covariates(date) if date else table
     table = table.assign(TIME=hours, CLOCK=table.frame["TIME"].to_numpy())
-    return table.note(
+    return table.with_row_note(
         np.arange(len(hours)) == 0, "TIME is in hours since each subject's first record, and CLOCK is as written, from"
     )
 

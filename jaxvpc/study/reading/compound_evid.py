@@ -55,7 +55,7 @@ def with_plain_evid(table: Table) -> Table:
         if rows.any():
             before = table.frame[name].astype(object) if name in table.frame else np.nan
             table = table.with_cells(name, pd.Series(np.where(rows, values.astype(object), before), dtype=object))
-    return table.note(compound, "EVID read as one of rxode2's compound codes")
+    return table.with_row_note(compound, "EVID read as one of rxode2's compound codes")
 
 
 def _require_agreement(

@@ -36,7 +36,7 @@ def pair(tables: Sequence[Table], *, lloq: Limit, uloq: Limit) -> Paired:
     records = _keyed(base, [name for name in VALUES if name != "DV"])
     dv, side, *_ = read_measurements(base, read_flags(base), np.ones(len(records), bool), lloq=lloq, uloq=uloq)
     records = records.assign(DV=dv, CENS=-side.astype(int))
-    base = base.note(np.isnan(dv), "No observation, as DV is empty")
+    base = base.with_row_note(np.isnan(dv), "No observation, as DV is empty")
     unmatched = []
     for table in others:
         records, missing = _join(records, _keyed(table, VALUES), base.source, table.source)
@@ -71,7 +71,7 @@ def _observation_rows(table: Table) -> Table:
         zero = table.numbers("DV", rows=False) == 0
         if "RES" in table.frame:
             other = zero & (table.numbers("RES") == 0)
-            table = table.note(other, "Taken for doses and other events, as DV and RES are both 0")
+            table = table.with_row_note(other, "Taken for doses and other events, as DV and RES are both 0")
         else:
             table.refuse(
                 zero & np.isin(["PRED", "IPRED"], table.frame.columns).any(),

@@ -9,10 +9,10 @@ import pandas as pd
 
 from jaxvpc.errors import StudyError, require_choice
 from jaxvpc.files import FilePath
-from jaxvpc.study.cells import Decimal
+from jaxvpc.study.cells import DecimalMark
 from jaxvpc.study.censoring import Limit, check_intervals, has_value, read_flags, read_measurements, refuse_placeholders
 from jaxvpc.study.dose_columns import Routes, refuse_unread_dosing, with_compartments
-from jaxvpc.study.events import dose_history, expand
+from jaxvpc.study.events import dose_history, expand_doses
 from jaxvpc.study.reading.aliases import with_standard_names
 from jaxvpc.study.reading.clock import DateOrder, with_elapsed_time
 from jaxvpc.study.reading.compound_evid import with_plain_evid
@@ -23,11 +23,11 @@ from jaxvpc.study.row_order import Ties, in_time_order
 from jaxvpc.study.study import Design, Study
 from jaxvpc.study.table import RESERVED, ColumnNames, Table, build_table, canonical
 
-Source = FilePath | pd.DataFrame
+TableSource = FilePath | pd.DataFrame
 
 
 def read_study(
-    source: Source,
+    source: TableSource,
     *,
     columns: ColumnNames | None = None,
     lloq: Limit = None,
@@ -36,7 +36,7 @@ def read_study(
     repeated_ids: RepeatedIds = "refuse",
     ties: Ties | None = None,
     dates: DateOrder | None = None,
-    decimal: Decimal | None = None,
+    decimal: DecimalMark | None = None,
     comments: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
@@ -97,26 +97,28 @@ def _validated(table: Table, lloq: Limit, uloq: Limit) -> Study:
     flags = read_flags(table)
     records, table = read_records(table, has_value(table, flags))
     table = check_intervals(table, flags, records.observed)
-    table = table.note(records.reset & (records.evid < 3), "A washout, as TIME starts again with the occasion")
+    table = table.with_row_note(records.reset & (records.evid < 3), "A washout, as TIME starts again with the occasion")
     if lloq is None:
         refuse_placeholders(table, flags, records.observed)
     dv, censored, limits, inferred = read_measurements(table, flags, records.observed, lloq=lloq, uloq=uloq)
-    table = table.note((flags.side != 0) & (records.evid == 0) & ~records.observed, "Censored, and left out by MDV 1")
-    table = table.note((flags.side != 0) & (records.evid == 2), "Censored, and left out by EVID 2")
-    events = expand(records, table)
+    table = table.with_row_note(
+        (flags.side != 0) & (records.evid == 0) & ~records.observed, "Censored, and left out by MDV 1"
+    )
+    table = table.with_row_note((flags.side != 0) & (records.evid == 2), "Censored, and left out by EVID 2")
+    events = expand_doses(records, table)
     derived = dict(zip(("TAD", "DOSE_NUMBER"), dose_history(records, events), strict=True))
     table = table.assign(**{name: values for name, values in derived.items() if name not in table.frame})
     return Study(Design(table, records, events, limits, inferred), dv, censored)
 
 
 def read_table(
-    source: Source,
+    source: TableSource,
     columns: ColumnNames | None,
     *,
     name: str = "the DataFrame",
     partial: bool = False,
     numbered: bool = False,
-    decimal: Decimal | None = None,
+    decimal: DecimalMark | None = None,
     comments: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
@@ -133,18 +135,18 @@ def read_table(
 
 
 def _read_cells(
-    source: Source,
+    source: TableSource,
     given: ColumnNames | None,
     *,
     name: str = "the DataFrame",
     partial: bool = False,
     numbered: bool = False,
-    decimal: Decimal | None,
+    decimal: DecimalMark | None,
     comments: str | None,
     encoding: str | None,
     sheet: str | None,
 ) -> Table:
-    require_choice("decimal", decimal, (None, *get_args(Decimal)))
+    require_choice("decimal", decimal, (None, *get_args(DecimalMark)))
     columns = {canonical(standard): None if own is None else canonical(own) for standard, own in (given or {}).items()}
     keys = columns.get("ID") or "ID", columns.get("TIME") or "TIME"
     if isinstance(source, pd.DataFrame):

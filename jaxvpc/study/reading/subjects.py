@@ -7,7 +7,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from jaxvpc.errors import StudyError
-from jaxvpc.study.endpoints import streams
+from jaxvpc.study.endpoints import endpoint_numbers
 from jaxvpc.study.records import RepeatedIds
 from jaxvpc.study.table import Table, starts
 
@@ -69,13 +69,15 @@ def group_subjects(table: Table, repeated_ids: RepeatedIds) -> Table:
             'subject, as NONMEM would read it, or repeated_ids="merge" if it is the same one.'
         ),
     )
-    table = table.note(starts(codes) & (visit > 1), "Another endpoint of a subject that appeared earlier, from")
+    table = table.with_row_note(
+        starts(codes) & (visit > 1), "Another endpoint of a subject that appeared earlier, from"
+    )
     return group_subjects(table, "merge")
 
 
 def _stacked_by_endpoint(table: Table, subject: Int[np.ndarray, " record"], visit: Int[np.ndarray, " record"]) -> bool:
     """Whether the whole table has one endpoint after another, so that an ID returns only with what it lacked."""
-    stream = streams(table)
-    endpoint = stream[stream >= 0]
-    visits = pd.Series(visit).groupby([subject, stream]).nunique()
-    return bool(1 < starts(endpoint).sum() == len(np.unique(endpoint)) and (visits == 1).all())
+    endpoint = endpoint_numbers(table)
+    of_samples = endpoint[endpoint >= 0]
+    visits = pd.Series(visit).groupby([subject, endpoint]).nunique()
+    return bool(1 < starts(of_samples).sum() == len(np.unique(of_samples)) and (visits == 1).all())
