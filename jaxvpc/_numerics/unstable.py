@@ -1,26 +1,32 @@
 """Every use of an interface that JAX or XLA does not promise to keep. After an upgrade of JAX, look here first.
 
 All but the last section are optional: without one of them the results are the same, and come more slowly.
+
+The last section reads traced programs, and nothing can stand in for that: it is how the switches of an ODE and the
+jumps of an expectation are found. If it fails, those and checkpoints are refused, and all else still works.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import ArrayLike, Shaped
+from jaxtyping import Array, ArrayLike, PyTree, Shaped
+
+from jaxvpc._numerics.programs import Operation, TracedProgram, Variable
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 def _version() -> tuple[int, ...]:
-    return getattr(jax, "__version_info__", (0, 12))
+    return tuple(int(part) for part in jax.__version__.split(".")[:2])
 
 
 # Hints to the compiler
@@ -79,7 +85,7 @@ def static_arguments(jitted: object) -> tuple[tuple[int, ...], tuple[str, ...]] 
         return None
 
 
-def strongly_typed(array: Shaped[ArrayLike, "*shape"]) -> Shaped[ArrayLike, "*shape"]:
+def strongly_typed(array: ArrayLike) -> ArrayLike:
     """An array that came from a Python number would compile a kernel again, unless it is given its type."""
     return array.astype(array.dtype) if isinstance(array, jax.Array) and getattr(array, "weak_type", False) else array
 
@@ -178,25 +184,102 @@ Tracer = _tracer_class()
 """The class of what stands for an array under ``jit``, ``grad`` or ``vmap``."""
 
 
-# Traced programs
+# Traced programs. These are read from the result of ``jax.make_jaxpr``, through the attributes that JAX's guide to
+# writing interpreters uses. None of JAX's classes is imported, since they move between its versions: hence ``Any``.
 
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params  # noqa: E402, F401
+_CONTINUOUS_IN_JAX = re.compile(r"jax._src.(scipy.special\.py:|numpy.\w+\.py:_?sinc$)")
+"""The places in JAX's source that choose among formulas for something continuous."""
+
+
+class UnreadableProgram(RuntimeError):
+    """This version of JAX has changed the form of its traced programs."""
+
+
+def trace(
+    function: Callable[..., PyTree[ArrayLike]], *examples: object
+) -> tuple[TracedProgram, tuple[Array, ...], PyTree[jax.ShapeDtypeStruct]]:
+    """A function's program, the values of the program's ``closed_over``, and the shapes of the function's result."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+    try:
+        closed_over = tuple(x for x in traced.consts if isinstance(x, Tracer))
+        return _read_program(traced, {}), closed_over, shapes
+    except (AttributeError, TypeError) as error:
+        raise UnreadableProgram(
+            f"jaxvpc cannot read the traced programs of JAX {jax.__version__}, as it must to solve an ODE or to "
+            "differentiate an expectation. Upgrade jaxvpc, or install an earlier JAX."
+        ) from error
 
 
 def text_and_constants(jitted: Callable[..., object], *arguments: object) -> tuple[str, list[ArrayLike]] | None:
     """All that a function from ``jax.jit`` computes, or None if that cannot be read."""
     try:
         traced = jitted.trace(*arguments)  # type: ignore[attr-defined]
-        # JAX 0.12 passes constants of more than a kilobyte as hidden arguments, so the text has only their shapes.
-        return traced.lower().as_text(), list(_constants(traced.jaxpr))
-    except AttributeError:
+        text, program = traced.lower().as_text(), _read_program(traced.jaxpr, {})
+    except (AttributeError, TypeError):
         return None
+    # JAX 0.12 passes constants of more than a kilobyte as hidden arguments, so the text has only their shapes.
+    return None if program.closed_over else (text, list(program.constant_arrays()))
 
 
-def _constants(program: Jaxpr) -> Iterator[ArrayLike]:
-    """The arrays that a jaxpr closes over, or any jaxpr inside it."""
-    yield from getattr(program, "consts", ())
-    for equation in program.eqns:
-        yield from (x.val for x in equation.invars if isinstance(x, Literal) and np.ndim(x.val))
-        for inner in jaxprs_in_params(equation.params):
-            yield from _constants(inner)
+def _read_program(closed: Any, already_read: dict[int, TracedProgram]) -> TracedProgram:
+    """Depending on the operation and on JAX's version, a jaxpr comes with its constants or has none."""
+    if id(closed) in already_read:
+        return already_read[id(closed)]
+    jaxpr, variables = getattr(closed, "jaxpr", closed), {}
+
+    def read(atom: Any) -> Variable:
+        return _variable(atom, atom.val) if hasattr(atom, "val") else variables[atom]
+
+    def define(atoms: Sequence[Any]) -> tuple[Variable, ...]:
+        variables.update((atom, _variable(atom)) for atom in atoms)
+        return tuple(variables[atom] for atom in atoms)
+
+    constants = zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=False)
+    variables.update((atom, _variable(atom, x)) for atom, x in constants if not isinstance(x, Tracer))
+    closed_over, inputs = define([atom for atom in jaxpr.constvars if atom not in variables]), define(jaxpr.invars)
+    operations = tuple(
+        _read_operation(equation, tuple(map(read, equation.invars)), define(equation.outvars), already_read)
+        for equation in jaxpr.eqns
+    )
+    already_read[id(closed)] = TracedProgram(closed_over, inputs, operations, tuple(map(read, jaxpr.outvars)))
+    return already_read[id(closed)]
+
+
+def _variable(atom: Any, constant: ArrayLike | None = None) -> Variable:
+    # A token, which orders side effects, has neither a shape nor a type.
+    return Variable(getattr(atom.aval, "shape", ()), getattr(atom.aval, "dtype", np.dtype(bool)), constant)
+
+
+def _read_operation(
+    equation: Any, inputs: tuple[Variable, ...], outputs: tuple[Variable, ...], already_read: dict[int, TracedProgram]
+) -> Operation:
+    primitive, parameters, context = equation.primitive, equation.params, equation.ctx
+    bind, keywords, several = primitive.bind, primitive.get_bind_params, primitive.multiple_results
+
+    def apply(*arrays: ArrayLike) -> list[Array]:
+        with context.manager:
+            results = bind(*arrays, **keywords(parameters))
+        return results if several else [results]
+
+    values = [x for value in parameters.values() for x in (value if isinstance(value, tuple) else [value])]
+    programs = tuple(_read_program(x, already_read) for x in values if hasattr(x, "eqns"))
+    bodies = [
+        parameters[name] for name in ("body_jaxpr", "call_jaxpr", "jaxpr") if hasattr(parameters.get(name), "eqns")
+    ]
+    body = _read_program(bodies[0], already_read) if bodies else None
+    continuous = functools.partial(_is_continuous_in_jax, equation)
+    return Operation(
+        primitive.name, inputs, outputs, parameters, programs, body, bool(equation.effects), apply, continuous
+    )
+
+
+def _is_continuous_in_jax(equation: Any) -> bool:
+    """If this cannot be told, a jump is assumed, which is safe: it is only differentiated more slowly."""
+    with contextlib.suppress(AttributeError):
+        for frame in equation.source_info.traceback.frames:
+            # The trace of a compiled function is shared by all its callers, so only the frames within it count.
+            if frame.function_name.startswith("trace_to_jaxpr"):
+                break
+            if _CONTINUOUS_IN_JAX.search(f"{frame.file_name}:{frame.function_name}"):
+                return True
+    return False

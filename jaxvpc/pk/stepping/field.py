@@ -7,9 +7,9 @@ from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
 from jaxtyping import Array, Bool, Float
 
+from jaxvpc._numerics.programs import COMPARISONS
 from jaxvpc.pk.stepping.formula import Formula
 from jaxvpc.pk.stepping.zeros import zero_results
 from jaxvpc.pk.structure import ByCompartment
@@ -113,19 +113,21 @@ class Field:
     @property
     def dated(self) -> bool:
         """Whether it matters when a regimen began: the formula reads the time other than against a dose's."""
-        jaxpr = self.formula.jaxpr
-        time, *doses = jaxpr.invars[self.size :]
+        program = self.formula.program
+        time, *doses = program.inputs[self.size :]
         dates = {time, *doses[LatestDose._fields.index("time") :: len(LatestDose._fields)]}
-        uses = [e.invars for e in jaxpr.eqns if e.primitive.name not in ("sub", "lt", "le", "gt", "ge")]
-        uses += [e.invars for e in jaxpr.eqns if any(isinstance(x, Literal) or x not in dates for x in e.invars)]
-        return any(not isinstance(x, Literal) and x in dates for atoms in (*uses, jaxpr.outvars) for x in atoms)
+        for operation in program.operations:
+            between_dates = operation.name in ("sub", *COMPARISONS) and dates.issuperset(operation.inputs)
+            if dates.intersection(operation.inputs) and not between_dates:
+                return True
+        return bool(dates.intersection(program.outputs))
 
     @property
     def timed_source(self) -> bool:
         """Whether empty compartments may fill at some times and not at others."""
-        jaxpr = self.formula.jaxpr
-        zero = [False] * len(jaxpr.constvars) + [i < self.size for i in range(len(jaxpr.invars))]
-        results = zip(zero_results(jaxpr, zero), self.formula.reads, strict=True)
+        program = self.formula.program
+        zero = [False] * len(program.closed_over) + [i < self.size for i in range(len(program.inputs))]
+        results = zip(zero_results(program, zero), self.formula.reads, strict=True)
         return any(self.size in reads and not vanishes for vanishes, reads in results)
 
     def __call__(self, parameters: Parameters, time: Lanes, y: States) -> States:

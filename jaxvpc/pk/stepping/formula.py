@@ -1,80 +1,52 @@
 """A function of numbers, traced once and taken apart into a formula and the values that it closes over."""
 
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jaxtyping import Array, ArrayLike
 
-from jaxvpc._numerics.arrays import is_concrete
+from jaxvpc._numerics import unstable
+from jaxvpc._numerics.programs import Operation
 
-_ARITHMETIC = re.compile(
-    "abs|add|and|convert_element_type|cos|custom_jvp_call|div|eq|exp|expm1|floor|ge|gt|integer_pow|jit|le|lgamma|log|"
-    "log1p|logistic|lt|max|min|mul|ne|neg|not|or|pow|rem|select_n|sign|sin|sqrt|square|sub|tanh"
+_ARITHMETIC = frozenset(
+    "abs add and convert_element_type cos custom_jvp_call div eq exp expm1 floor ge gt integer_pow jit le lgamma log "  # noqa: SIM905
+    "log1p logistic lt max min mul ne neg not or pow rem select_n sign sin sqrt square sub tanh".split()
 )
 
 
-def equations_within(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Those of the functions and loops that it calls too."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from equations_within(inner)
-
-
-def _variables(atoms: Sequence[Var | Literal]) -> list[Var]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]
-
-
-def _without_unused(jaxpr: Jaxpr) -> Jaxpr:
-    needed, kept = set(_variables(jaxpr.outvars)), []
-    for equation in reversed(jaxpr.eqns):
-        if equation.effects or needed.intersection(equation.outvars):
-            kept.append(equation)
-            needed.update(_variables(equation.invars))
-    return jaxpr.replace(eqns=kept[::-1])
-
-
 class Formula:
-    """The traced values that the function closed over become the formula's first argument.
+    """A traced function. The traced values that it closed over become the formula's first argument.
 
+    So one formula serves all individuals: it is static, and their parameters are arrays that can be batched.
     ``arguments`` is the number of scalars that the function takes, or else an example of each of its arguments.
     """
 
     def __init__(
         self, function: Callable[..., Sequence[ArrayLike]], arguments: int | Sequence[jax.ShapeDtypeStruct]
     ) -> None:
-        traced = jax.make_jaxpr(function)(*[jnp.zeros(())] * arguments if isinstance(arguments, int) else arguments)
-        self.jaxpr = _without_unused(traced.jaxpr)
-        self._fixed = [value if is_concrete(value) else None for value in traced.consts]
-        self.closed_over = tuple(value for value in traced.consts if not is_concrete(value))
-        self.closed_over_types = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in self.closed_over]
-        sources = {variable: frozenset([i]) for i, variable in enumerate(self.jaxpr.invars)}
-
-        def reads(atoms: Sequence[Var | Literal]) -> frozenset[int]:
-            return frozenset().union(*(sources.get(variable, ()) for variable in _variables(atoms)))
-
-        for equation in self.jaxpr.eqns:
-            sources |= dict.fromkeys(equation.outvars, reads(equation.invars))
-        self.reads = tuple(reads([variable]) for variable in self.jaxpr.outvars)
-        """For each result, the arguments that it may depend on."""
+        examples = [jnp.zeros(())] * arguments if isinstance(arguments, int) else arguments
+        program, self._closed_over, _ = unstable.trace(function, *examples)
+        self.program = program = program.without_unused()
+        self.closed_over_types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in program.closed_over]
+        nothing: frozenset[int] = frozenset()
+        own = [nothing] * len(program.closed_over) + [frozenset([i]) for i in range(len(program.inputs))]
+        self.reads = tuple(program.interpret(own, lambda _: nothing, _read_by_outputs))
+        """For each result, the positions of the arguments that it may depend on."""
         self.plain = all(
-            _ARITHMETIC.fullmatch(equation.primitive.name) and not any(x.aval.shape for x in equation.outvars)  # type: ignore[attr-defined]
-            for equation in equations_within(self.jaxpr)
+            operation.name in _ARITHMETIC and not any(output.shape for output in operation.outputs)
+            for operation in program.all_operations()
         )
         """It is arithmetic on single numbers, with no loop, table or matrix."""
 
     def release(self) -> tuple[Array, ...]:
         """Hand over the values that were closed over, which must not outlive their trace."""
-        values, self.closed_over = self.closed_over, ()
+        values, self._closed_over = self._closed_over, ()
         return values
 
-    def constants(self, closed_over: Sequence[Array]) -> list[Array]:
-        """The values of the jaxpr's constants."""
-        given = iter(closed_over)
-        return [next(given) if value is None else value for value in self._fixed]
+    def __call__(self, closed_over: Sequence[Array], *arguments: Array) -> list[Array]:
+        return self.program.interpret([*closed_over, *arguments], lambda x: x, lambda step, x: step.apply(*x))
 
-    def __call__(self, closed_over: Sequence[Array], *arguments: ArrayLike) -> list[Array]:
-        return jax.core.eval_jaxpr(self.jaxpr, self.constants(closed_over), *arguments)
+
+def _read_by_outputs(operation: Operation, read_by_inputs: list[frozenset[int]]) -> list[frozenset[int]]:
+    return [frozenset().union(*read_by_inputs)] * len(operation.outputs)

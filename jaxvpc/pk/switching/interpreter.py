@@ -7,12 +7,10 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
-from jaxtyping import Array
 
 from jaxvpc._numerics.arrays import float_dtype, is_concrete
+from jaxvpc._numerics.programs import CALLS, COMPARISONS, Operation, TracedProgram, Variable
 from jaxvpc.errors import ModelError
-from jaxvpc.pk.stepping.formula import equations_within
 from jaxvpc.pk.switching.holding import Holder
 from jaxvpc.pk.switching.terms import Term, constant, derived, jointly_mapped
 
@@ -20,9 +18,6 @@ _ARITHMETIC: dict[str, Callable[..., Term]] = {
     name: getattr(operator, "truediv" if name == "div" else name) for name in ("add", "sub", "mul", "div", "neg")
 }
 _REARRANGEMENTS = ("broadcast_in_dim", "convert_element_type", "copy", "reshape", "slice", "squeeze", "transpose")
-_COMPARISONS = ("lt", "le", "gt", "ge")
-_JUMPS = (*_COMPARISONS, "floor", "ceil", "round", "rem", "sign")
-_CALLS = ("jit", "closed_call", "remat2")
 _CORNERS = ("abs", "max", "min", "relu", "softplus")
 _CONTINUOUS = ("_interp", "celu", "elu", "hard_tanh", "leaky_relu", "selu", "relu", "softplus")
 """JAX's functions that compare their argument with something, and do not jump."""
@@ -32,86 +27,71 @@ _NEGLIGIBLE = 1e-6
 MAX_UNROLLED = 256
 
 
-def interpret(jaxpr: Jaxpr, inputs: Sequence[Term], holder: Holder) -> list[Term]:
-    """``inputs`` are the jaxpr's constants, and then its arguments."""
-    known: dict[Var, Term] = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-
-    def read(atom: Var | Literal) -> Term:
-        return Term(atom.val) if isinstance(atom, Literal) else known[atom]
-
-    for equation in jaxpr.eqns:
-        results = _apply(equation, [read(atom) for atom in equation.invars], holder)
-        known.update(zip(equation.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+def interpret(program: TracedProgram, arguments: Sequence[Term], holder: Holder) -> list[Term]:
+    """The program's results with its switches held. ``arguments`` start with the values that it closed over."""
+    return program.interpret(arguments, Term, lambda operation, terms: _apply(operation, terms, holder))
 
 
-def _apply(equation: JaxprEqn, terms: list[Term], holder: Holder) -> list[Term]:
-    name = equation.primitive.name
+def _apply(operation: Operation, terms: list[Term], holder: Holder) -> list[Term]:
+    name = operation.name
     if name == "convert_element_type" and is_concrete(terms[0].base) and not terms[0].moves:
         # Kept in sight, for ``_guards_against_negatives``.
-        return [Term(np.asarray(terms[0].base, equation.params["new_dtype"]))]  # type: ignore[arg-type]
+        return [Term(np.asarray(terms[0].base, operation.outputs[0].dtype))]
     if not any(term.moves or term.unheld is not None for term in terms):
-        return [Term(x) for x in _bind(equation, [term.base for term in terms])]
-    if name in _CALLS:
-        return _call(equation, terms, holder)
+        return [Term(x) for x in operation.apply(*(term.base for term in terms))]
+    if name in CALLS:
+        return _call(operation, terms, holder)
     if name == "cond":
-        branches = [_inline(branch, terms[1:], holder) for branch in equation.params["branches"]]
+        branches = [interpret(branch, terms[1:], holder) for branch in operation.programs]
         return [_select(terms[0], cases) for cases in zip(*branches, strict=True)]
     if name in ("scan", "while"):
-        return _loop(equation, terms, holder)
+        return _loop(operation, terms, holder)
     if name == "select_n":
         return [_select(terms[0], terms[1:])]
     if all(map(_is_real, terms)):
-        if (result := _linear(equation, terms)) or (result := _jump(equation, terms, holder)):
+        if (result := _linear(operation, terms)) or (result := _jump(operation, terms, holder)):
             return [result]
         _mark_landmarks(name, terms, holder)
         if name in ("sin", "cos") and not terms[0].reads_state:
             phase = terms[0] - constant(np.pi / 2 if name == "sin" else 0.0)
-            return [replace(_unchanged(equation, terms)[0], phases=(phase,))]
-    return _unchanged(equation, terms)
+            return [replace(_unchanged(operation, terms)[0], phases=(phase,))]
+    return _unchanged(operation, terms)
 
 
 def _is_real(term: Term) -> bool:
     return bool(jnp.issubdtype(jnp.result_type(term.base), jnp.floating))
 
 
-def _bind(equation: JaxprEqn, arrays: Sequence[Array]) -> list[Array]:
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        results = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
-    return results if primitive.multiple_results else [results]
-
-
-def _unchanged(equation: JaxprEqn, terms: Sequence[Term]) -> list[Term]:
-    results = [derived(x, terms) for x in _bind(equation, [term.array for term in terms])]
+def _unchanged(operation: Operation, terms: Sequence[Term]) -> list[Term]:
+    results = [derived(x, terms) for x in operation.apply(*(term.array for term in terms))]
     if any(map(_is_real, results)) or all(term.unheld is None for term in terms):
         return results
-    unheld = _bind(equation, [term.array if term.unheld is None else term.unheld for term in terms])
+    unheld = operation.apply(*(term.array if term.unheld is None else term.unheld for term in terms))
     return [replace(result, unheld=x) for result, x in zip(results, unheld, strict=True)]
 
 
-def _linear(equation: JaxprEqn, terms: list[Term]) -> Term | None:
-    name = equation.primitive.name
-    if any(atom.aval.dtype != float_dtype() for atom in (*equation.invars, *equation.outvars)):  # type: ignore[attr-defined]
+def _linear(operation: Operation, terms: list[Term]) -> Term | None:
+    name = operation.name
+    if any(variable.dtype != float_dtype() for variable in (*operation.inputs, *operation.outputs)):
         return None
     if name in _ARITHMETIC:
         return _ARITHMETIC[name](*terms)
     if name in _REARRANGEMENTS:
-        return terms[0].mapped(lambda x: _bind(equation, [x])[0])
+        return terms[0].mapped(lambda x: operation.apply(x)[0])
     return None
 
 
-def _jump(equation: JaxprEqn, terms: list[Term], holder: Holder) -> Term | None:
-    name, x = equation.primitive.name, terms[0]
-    dtype = equation.outvars[0].aval.dtype  # type: ignore[attr-defined]
-    if name in _COMPARISONS:
+def _jump(operation: Operation, terms: list[Term], holder: Holder) -> Term | None:
+    name, x = operation.name, terms[0]
+    dtype = operation.outputs[0].dtype
+    if name in COMPARISONS:
         difference = x - terms[1]
         sides = (difference.array, 0.0) if difference.linear else (x.array, terms[1].array)
-        outcome = getattr(operator, name)(*sides)
+        outcome = getattr(operator, COMPARISONS[name])(*sides)
         return Term(holder.compare(difference, outcome, true_above=name in ("gt", "ge")), unheld=outcome)
     if name in ("argmax", "argmin"):
-        place = _bind(equation, [x.array])[0]
-        return Term(holder.largest(x if name == "argmax" else -x, equation.params["axes"][0], place))
+        place = operation.apply(x.array)[0]
+        return Term(holder.largest(x if name == "argmax" else -x, operation.parameters["axes"][0], place))
     if name == "rem":
         return x - terms[1] * holder.truncate(x / terms[1])
     steps: dict[str, Callable[[], Term]] = {
@@ -160,41 +140,32 @@ def _select(which: Term, cases: Sequence[Term]) -> Term:
     return derived(jnp.where(jnp.isfinite(result), result, unheld), sources)
 
 
-def _inline(called: Jaxpr, terms: Sequence[Term], holder: Holder) -> list[Term]:
-    """Depending on the operation and on JAX's version, a jaxpr comes with its constants or has none."""
-    constants = [Term(x) for x in getattr(called, "consts", ())]
-    return interpret(getattr(called, "jaxpr", called), [*constants, *terms], holder)
-
-
-def _call(equation: JaxprEqn, terms: list[Term], holder: Holder) -> list[Term]:
+def _call(operation: Operation, terms: list[Term], holder: Holder) -> list[Term]:
     """Some of JAX's own functions are better known by name than by their parts."""
-    name, x = equation.params.get("name"), terms[0]
+    name, x = operation.parameters.get("name"), terms[0]
     if name in ("remainder", "floor_divide") and len(terms) == 2 and _is_real(x) and jnp.ndim(terms[1].base) == 0:
         width = terms[1] if _is_real(terms[1]) else constant(terms[1].base)
         count = holder.floor(x, width)
         return [count if name == "floor_divide" else x - count * width]
     if name == "searchsorted" and len(terms) == 2 and not x.moves and jnp.ndim(x.base) == 1:
-        return [Term(holder.search(x.base, terms[1], _bind(equation, [x.base, terms[1].array])[0]))]
+        return [Term(holder.search(x.base, terms[1], operation.apply(x.base, terms[1].array)[0]))]
     if name in _CONTINUOUS and x.reads_state:
-        return _unchanged(equation, terms)
+        return _unchanged(operation, terms)
     if name in _CORNERS and len(terms) == 1 and _is_real(x):
         _mark_landmarks(name, terms, holder)
-        return _unchanged(equation, terms)
-    return _inline(equation.params["jaxpr"], terms, holder)
+        return _unchanged(operation, terms)
+    assert operation.body is not None
+    return interpret(operation.body, terms, holder)
 
 
-def _loop(equation: JaxprEqn, terms: list[Term], holder: Holder) -> list[Term]:
+def _loop(operation: Operation, terms: list[Term], holder: Holder) -> list[Term]:
     """A loop that holds a jump is written out."""
-    unbounded = equation.primitive.name == "while"
-    called = equation.params["body_jaxpr" if unbounded else "jaxpr"]
-    body, length = getattr(called, "jaxpr", called), equation.params.get("length", np.inf)
-    jumps = any(
-        inner.primitive.name in _JUMPS and jnp.issubdtype(inner.invars[0].aval.dtype, jnp.floating)  # type: ignore[attr-defined]
-        for inner in equations_within(body)
-    )
+    body, length, unbounded = operation.body, operation.parameters.get("length", np.inf), operation.name == "while"
+    assert body is not None
+    jumps = any(inner.jumps for inner in body.all_operations())
     # A loop of unknown length that is not given the time is taken for an iteration that converges.
     if not jumps or not length or (unbounded and all(term.drift is None for term in terms)):
-        return _unchanged(equation, terms)
+        return _unchanged(operation, terms)
     if length > MAX_UNROLLED:
         raise ModelError(
             "derivatives has a switch in a loop, and the solver can follow only a fixed number of turns, up to "
@@ -202,14 +173,14 @@ def _loop(equation: JaxprEqn, terms: list[Term], holder: Holder) -> list[Term]:
         )
 
     # What is scanned over, and what is collected, has one axis more outside the loop than inside.
-    def count_alike(outside: Sequence[Var | Literal], inside: Sequence[Var | Literal]) -> int:
-        return sum(a.aval.shape == b.aval.shape for a, b in zip(outside, inside, strict=True))  # type: ignore[attr-defined]
+    def count_alike(outside: Sequence[Variable], inside: Sequence[Variable]) -> int:
+        return sum(a.shape == b.shape for a, b in zip(outside, inside, strict=True))
 
-    whole, carried = count_alike(equation.invars, body.invars), count_alike(equation.outvars, body.outvars)
+    whole, carried = count_alike(operation.inputs, body.inputs), count_alike(operation.outputs, body.outputs)
     fixed, carry, collected = terms[: whole - carried], terms[whole - carried : whole], {}
-    for turn in range(length)[:: -1 if equation.params["reverse"] else 1]:
+    for turn in range(length)[:: -1 if operation.parameters["reverse"] else 1]:
         rows = [term.mapped(operator.itemgetter(turn)) for term in terms[whole:]]
-        results = _inline(called, [*fixed, *carry, *rows], holder)
+        results = interpret(body, [*fixed, *carry, *rows], holder)
         carry, collected[turn] = results[:carried], results[carried:]
     columns = zip(*(collected[turn] for turn in range(length)), strict=True)
     return [*carry, *(jointly_mapped(lambda *x: jnp.stack(x), column) for column in columns)]

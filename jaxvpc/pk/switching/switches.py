@@ -37,7 +37,7 @@ class Switches:
     def __init__(self, formula: Formula, size: int, clocks: Sequence[int]) -> None:
         self._formula, self._size, self._clocks = formula, size, clocks
         scalar = jax.ShapeDtypeStruct((), float_dtype())
-        self._example = LanePoint(formula.closed_over_types, [scalar] * len(formula.jaxpr.invars), (scalar, scalar))  # type: ignore[arg-type, list-item]
+        self._example = LanePoint(formula.closed_over_types, [scalar] * len(formula.program.inputs), (scalar, scalar))  # type: ignore[arg-type, list-item]
         found: list[Switch] = []
 
         def unheld(point: LanePoint) -> list[Array]:
@@ -66,7 +66,7 @@ class Switches:
     @property
     def affected(self) -> list[int]:
         """The states whose rates depend on an outcome."""
-        last = len(self._held.jaxpr.invars) - 1
+        last = len(self._held.program.inputs) - 1
         return [state for state, reads in enumerate(self._held.reads) if last in reads]
 
     @functools.cached_property
@@ -100,8 +100,8 @@ class Switches:
         ]
         for i in self._clocks:
             arguments[i] = Term(point.arguments[i], point.time, reads_time=True)
-        holder, constants = Holder(choose), [Term(x) for x in self._formula.constants(point.closed_over)]
-        rates = interpret(self._formula.jaxpr, [*constants, *arguments], holder)
+        holder, closed_over = Holder(choose), [Term(x) for x in point.closed_over]
+        rates = interpret(self._formula.program, [*closed_over, *arguments], holder)
         return [term.array for term in rates], holder.switches
 
 

@@ -6,7 +6,6 @@ Automatic differentiation sees nothing of a comparison or a rounding, although e
 import enum
 import functools
 import operator
-import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -14,23 +13,26 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jaxtyping import Array, Float, PyTree
 
+from jaxvpc._numerics import unstable
 from jaxvpc._numerics.arrays import is_concrete
+from jaxvpc._numerics.programs import (
+    CALLS,
+    CALLS_WITH_OWN_DERIVATIVE,
+    COMPARISONS,
+    EQUALITIES,
+    Operation,
+    TracedProgram,
+)
 
-_COMPARISONS = {"lt", "le", "gt", "ge", "lt_to", "le_to"}
-_EQUALITIES = {"eq", "ne"}
-_STAIRCASES = {"floor", "ceil", "round", "rem", "sign"}
-_CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
-_OWN_DERIVATIVE = {"custom_jvp_call", "custom_vjp_call"}
-"""Whoever wrote a function's derivative by hand has dealt with its branches."""
-_CONTINUOUS_IN_JAX = re.compile(r"jax._src.(scipy.special\.py:|numpy.\w+\.py:_?sinc$)")
 _FLATTENING = {"max", "min", "clamp"}
+"""Operations that give many draws exactly the same value."""
 _KINKS = {*_FLATTENING, "abs", "sort", "reduce_max", "reduce_min", "cummax", "cummin"}
 _POSITIVE = {"exp", "logistic"}
 _KEEPING_SIGN = {"mul", "div", "neg", "pow", "integer_pow", "sqrt", "convert_element_type"}
 _UNFLATTENING = {"add", "sub", "add_any"}
+"""Operations that are taken to spread such a value out again."""
 
 
 class Origin(enum.Flag):
@@ -60,9 +62,12 @@ class Origin(enum.Flag):
 
 
 _ATOMS = Origin.FLAT | Origin.CENSORED
+"""Values whose distribution has a point mass."""
 
 
 class Kind(enum.Enum):
+    """What happens at a threshold."""
+
     AT_ZERO = enum.auto()
     """A jump where the value is 0."""
     ANYWHERE = enum.auto()
@@ -80,13 +85,17 @@ class Threshold(eqx.Module):
 
 
 class Inspection(NamedTuple):
+    """A function's result, with what reading its program has shown."""
+
     result: PyTree[Array]
     sources: PyTree[Origin]
     """Of each leaf of the result."""
     thresholds: list[Threshold]
 
 
-class _Traced(NamedTuple):
+class _Tagged(NamedTuple):
+    """A value of the program, with what it is computed from."""
+
     value: Array
     source: Origin
 
@@ -99,76 +108,56 @@ def find_thresholds(
     Only those make an expectation differ from what differentiating through the draws gives. ``sources`` has one
     entry for each argument, and whatever the function closes over counts as a constant.
     """
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    inputs = [
-        _Traced(jnp.asarray(leaf), source)
-        for argument, source in zip(arguments, sources, strict=True)
-        for leaf in jax.tree.leaves(argument)
-    ]
+    program, closed_over, shapes = unstable.trace(function, *arguments)
+    inputs = [_Tagged(x, Origin.NOTHING) for x in closed_over]
+    for argument, source in zip(arguments, sources, strict=True):
+        inputs += [_Tagged(jnp.asarray(leaf), source) for leaf in jax.tree.leaves(argument)]
     thresholds: list[Threshold] = []
-    outputs = _run(traced.jaxpr, traced.consts, inputs, thresholds)
+    outputs = _run(program, inputs, thresholds)
     tree = jax.tree.structure(shapes)
     result = jax.tree.unflatten(tree, [x.value for x in outputs])
     return Inspection(result, jax.tree.unflatten(tree, [x.source for x in outputs]), thresholds)
 
 
-def _run(jaxpr: Jaxpr, constants: Sequence[Array], inputs: list[_Traced], found: list[Threshold]) -> list[_Traced]:
+def _run(program: TracedProgram, inputs: list[_Tagged], found: list[Threshold]) -> list[_Tagged]:
     """Evaluate a program, and add its thresholds to ``found``."""
-    known = {name: _Traced(x, Origin.NOTHING) for name, x in zip(jaxpr.constvars, constants, strict=True)}
-    known |= zip(jaxpr.invars, inputs, strict=True)
 
-    def read(atom: Var | Literal) -> _Traced:
-        return _Traced(atom.val, Origin.NOTHING) if isinstance(atom, Literal) else known[atom]
+    def apply(operation: Operation, operands: list[_Tagged]) -> list[_Tagged]:
+        if operation.body is not None and operation.name in CALLS:
+            within = [] if operation.is_continuous_in_jax() else found
+            if operation.parameters.get("name") == "searchsorted":
+                within.extend(_nearest_edges(operands))
+            return _run(operation.body, operands, within)
+        found.extend(_thresholds_of(operation, operands))
+        values = operation.apply(*(x.value for x in operands))
+        return [_Tagged(value, _source_after(operation.name, operands, value)) for value in values]
 
-    for equation in _needed(jaxpr):
-        name, operands = equation.primitive.name, [read(atom) for atom in equation.invars]
-        if name in _CALLS:
-            inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-            within = [] if _is_continuous_in_jax(equation) else found
-            if equation.params.get("name") == "searchsorted":
-                within += _nearest_edges(operands)
-            results = _run(getattr(inner, "jaxpr", inner), getattr(inner, "consts", ()), operands, within)
-        else:
-            found += _thresholds_of(equation, operands)
-            values = equation.primitive.bind(
-                *(x.value for x in operands), **equation.primitive.get_bind_params(equation.params)
-            )
-            values = values if equation.primitive.multiple_results else [values]
-            results = [_Traced(value, _source_after(name, operands, value)) for value in values]
-        known |= zip(equation.outvars, results, strict=True)
-    return [read(atom) for atom in jaxpr.outvars]
+    return program.without_unused().interpret(inputs, lambda x: _Tagged(x, Origin.NOTHING), apply)
 
 
-def _needed(jaxpr: Jaxpr) -> list[JaxprEqn]:
-    """The equations on which the results depend."""
-    wanted, equations = {atom for atom in jaxpr.outvars if isinstance(atom, Var)}, []
-    for equation in reversed(jaxpr.eqns):
-        if equation.effects or wanted.intersection(equation.outvars):
-            wanted.update(atom for atom in equation.invars if isinstance(atom, Var))
-            equations.append(equation)
-    return equations[::-1]
-
-
-def _joined(operands: Iterable[_Traced]) -> Origin:
+def _joined(operands: Iterable[_Tagged]) -> Origin:
+    """All that any of them is computed from."""
     return functools.reduce(operator.or_, (x.source for x in operands), Origin.NOTHING)
 
 
-def _has_one_sign(operand: _Traced) -> bool:
+def _has_one_sign(operand: _Tagged) -> bool:
     return Origin.ONE_SIGN in operand.source or Origin.DRAWN not in operand.source
 
 
-def _constants(operands: list[_Traced]) -> list[np.ndarray]:
+def _constants(operands: list[_Tagged]) -> list[np.ndarray]:
+    """The real operands whose values are known while tracing."""
     return [np.asarray(x.value) for x in operands if _is_float(x.value) and is_concrete(x.value)]
 
 
-def _only_guards(name: str, operands: list[_Traced]) -> bool:
+def _only_guards(name: str, operands: list[_Tagged]) -> bool:
     """Whether this sets a value against 0 that stays on one side of it, so that every draw takes the same branch."""
     against_zero = name == "abs" or any(not np.any(x) for x in _constants(operands))
-    guards = name in _COMPARISONS or name in ("abs", "max", "min")
+    guards = name in COMPARISONS or name in ("abs", "max", "min")
     return guards and against_zero and all(map(_has_one_sign, operands)) and Origin.FLAT not in _joined(operands)
 
 
-def _source_after(name: str, operands: list[_Traced], result: Array) -> Origin:
+def _source_after(name: str, operands: list[_Tagged], result: Array) -> Origin:
+    """What the result of the operation with this name is computed from."""
     source = _joined(operands) & ~(Origin.ONE_SIGN | Origin.MAGNITUDE)
     if name in _POSITIVE or (name in _KEEPING_SIGN and all(map(_has_one_sign, operands))):
         source |= Origin.ONE_SIGN
@@ -188,24 +177,26 @@ def _is_float(value: object) -> bool:
     return jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.floating)
 
 
-def _thresholds_of(equation: JaxprEqn, operands: list[_Traced]) -> list[Threshold]:
-    name, source = equation.primitive.name, _joined(operands)
+def _thresholds_of(operation: Operation, operands: list[_Tagged]) -> list[Threshold]:
+    """Where this one operation jumps or has a kink, if both a draw and a parameter move it."""
+    name, source = operation.name, _joined(operands)
     if Origin.DRAWN | Origin.PARAMETER not in source or _only_guards(name, operands):
         return []
     numbers = [jnp.asarray(x.value) for x in operands if _is_float(x.value)]
     constants = _constants(operands)
     with_zero = any(not np.any(x) for x in constants)
-    if name in _EQUALITIES:
+    if name in EQUALITIES:
         atom = Origin.FLAT in source or (Origin.CENSORED in source and not with_zero)
-        tests_finite = equation.invars[0] is equation.invars[1] or any(np.isinf(x).all() for x in constants)
-        jumps = numbers and atom and not tests_finite and not _is_continuous_in_jax(equation)
+        # x == x and x == inf are how isnan and isinf are written.
+        tests_finite = operation.inputs[0] is operation.inputs[1] or any(np.isinf(x).all() for x in constants)
+        jumps = numbers and atom and not tests_finite and not operation.is_continuous_in_jax()
         return [Threshold(numbers[0] - numbers[1], Kind.ANYWHERE, source)] if jumps else []
     if name == "div" and Origin.MAGNITUDE in source and not _has_one_sign(operands[1]):
         # x/|x| and |x|/x are the sign of x.
-        return [] if _is_continuous_in_jax(equation) else [Threshold(numbers[1], Kind.ANYWHERE, source)]
-    if not _contains(equation, _is_jump):
-        return [Threshold(jnp.zeros(()), Kind.KINK, source)] if _contains(equation, _is_kink) else []
-    if name in _COMPARISONS:
+        return [] if operation.is_continuous_in_jax() else [Threshold(numbers[1], Kind.ANYWHERE, source)]
+    if not _has_jump(operation):
+        return [Threshold(jnp.zeros(()), Kind.KINK, source)] if _has_kink(operation) else []
+    if name in COMPARISONS:
         # The draws nearest a clipped value's jump may be those at the clip, which do not move.
         kinds = (Kind.AT_ZERO, Kind.ANYWHERE) if Origin.FLAT in source else (Kind.AT_ZERO,)
         return [Threshold(numbers[0] - numbers[1], kind, source) for kind in kinds]
@@ -216,7 +207,7 @@ def _thresholds_of(equation: JaxprEqn, operands: list[_Traced]) -> list[Threshol
     return [Threshold(x.value, kind, source) for x in operands if Origin.PARAMETER in x.source]
 
 
-def _nearest_edges(operands: list[_Traced]) -> list[Threshold]:
+def _nearest_edges(operands: list[_Tagged]) -> list[Threshold]:
     """Of ``searchsorted(edges, values)``: how far each value is from the edge that it would cross first."""
     edges, values, source = jnp.asarray(operands[0].value), jnp.asarray(operands[1].value), _joined(operands)
     if Origin.DRAWN | Origin.PARAMETER not in source or edges.ndim != 1 or not edges.size:
@@ -226,42 +217,17 @@ def _nearest_edges(operands: list[_Traced]) -> list[Threshold]:
     return [Threshold(jnp.where(jnp.abs(up) < jnp.abs(down), up, down).astype(float), Kind.ANYWHERE, source)]
 
 
-def _contains(equation: JaxprEqn, test: Callable[[JaxprEqn], bool]) -> bool:
-    """Whether this operation on real numbers passes the test, or any within it if it is a loop or a branch."""
-    if test is _is_jump and equation.primitive.name in _OWN_DERIVATIVE:
+def _has_jump(operation: Operation) -> bool:
+    """Whether this operation jumps, or any within it if it is a loop or a branch."""
+    if operation.name in CALLS_WITH_OWN_DERIVATIVE:
+        # Whoever wrote a function's derivative by hand has dealt with its branches.
         return False
-    if any(_contains(inner, test) for jaxpr in jaxprs_in_params(equation.params) for inner in jaxpr.eqns):
+    if any(_has_jump(inner) for program in operation.programs for inner in program.operations):
         return True
-    real = bool(equation.invars) and _is_float(equation.invars[0].aval)
-    return real and test(equation) and not _is_continuous_in_jax(equation)
+    return operation.jumps and not operation.is_continuous_in_jax()
 
 
-def _is_kink(equation: JaxprEqn) -> bool:
-    return equation.primitive.name in _KINKS
-
-
-def _is_jump(equation: JaxprEqn) -> bool:
-    name = equation.primitive.name
-    if name == "convert_element_type":
-        return jnp.issubdtype(equation.params["new_dtype"], jnp.integer)
-    if name == "sort":
-        # Sorted values are continuous. Whatever is put in their order is not.
-        return len(equation.invars) > 1
-    if name in _EQUALITIES or name == "is_finite" or list(jaxprs_in_params(equation.params)):
-        return False
-    # Whatever makes whole numbers or flags of real ones must jump: a comparison, argmax, searchsorted or signbit.
-    return name in _STAIRCASES or not all(_is_float(result.aval) for result in equation.outvars)
-
-
-def _is_continuous_in_jax(equation: JaxprEqn) -> bool:
-    """Whether one of JAX's own functions wrote this, to choose among formulas for something continuous."""
-    traceback = equation.source_info.traceback
-    if traceback is None:
-        return False
-    for frame in traceback.frames:
-        # The trace of a compiled function is shared by all its callers, so only the frames within it count.
-        if frame.function_name.startswith("trace_to_jaxpr"):
-            break
-        if _CONTINUOUS_IN_JAX.search(f"{frame.file_name}:{frame.function_name}"):
-            return True
-    return False
+def _has_kink(operation: Operation) -> bool:
+    """Whether the slope of this operation jumps, or that of any within it."""
+    within = [inner for program in operation.programs for inner in program.all_operations()]
+    return any(x.name in _KINKS and x.inputs[0].is_real and not x.is_continuous_in_jax() for x in (operation, *within))
