@@ -1,6 +1,7 @@
 """Predictive checks for population pharmacokinetic models, in JAX."""
 
 from jaxvpc import datasets
+from jaxvpc._numerics.backend import Backend, use_backend
 from jaxvpc.checks.arviz import from_arviz, to_arviz
 from jaxvpc.checks.drivers.check import Check, check
 from jaxvpc.checks.drivers.expected import expected, expected_variances, summarise
@@ -50,6 +51,7 @@ __all__ = [
     "VPC",
     "Additive",
     "Algebraic",
+    "Backend",
     "Binary",
     "ByColumn",
     "Centres",
@@ -133,6 +135,7 @@ __all__ = [
     "target_mediated",
     "to_arviz",
     "transit_absorption",
+    "use_backend",
     "variance_components",
     "vpc",
     "write_report",

@@ -1,25 +1,25 @@
 """Small array helpers that the pure-JAX layers share."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree, Shaped
 
 from jaxvpc._numerics import unstable
+from jaxvpc._numerics.backend import current_backend
 
 T = TypeVar("T")
-CPU_BACKENDS = ("cpu",)
-_CACHED_VALUES = 4096
+P = ParamSpec("P")
 _CACHE_LINE = 8
+"""In float64 values."""
 
 
 def float_dtype() -> np.dtype:
@@ -63,23 +63,22 @@ def as_float(tree: T) -> T:
 
 
 def materialise(tree: T) -> T:
-    """Have XLA compute these values once and store them, where it would recompute them for each use."""
-    return unstable.barrier(tree)
+    """Have XLA compute these values once and store them, where it would compute them again for each use."""
+    return unstable.barrier(tree) if current_backend().barriers else tree
 
 
-def full_precision(function: Callable[..., T]) -> Callable[..., T]:
-    """For whatever runs the user's code: accelerators round its matrix products coarsely unless asked not to."""
+def full_precision(function: Callable[P, T]) -> Callable[P, T]:
+    """For whatever runs the user's code: accelerators round its matrix products coarsely unless asked not to.
+
+    No backend leaves this out, since any program may be exported for an accelerator. It costs a CPU nothing.
+    """
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> T:
-        with contextlib.nullcontext() if on_cpu() else jax.default_matmul_precision("highest"):
-            return function(*arguments)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        with jax.default_matmul_precision("highest"):
+            return function(*arguments, **keywords)
 
     return call
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() in CPU_BACKENDS
 
 
 def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
@@ -87,16 +86,23 @@ def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
 
     Otherwise each operation is dispatched by itself, which takes as long as its work on 64 lanes.
     """
-    return unstable.as_one_cpu_kernel(function) if on_cpu() else function
+    if not current_backend().fused_loops:
+        return function
+    # The hint is for the CPU's compiler alone, so the platform chooses. Through jit, both branches share one trace.
+    shared = jax.jit(function)
+    hinted = unstable.as_one_cpu_kernel(shared)
+    return function if hinted is shared else functools.partial(lax.platform_dependent, cpu=hinted, default=shared)
 
 
-def in_batches(function: Callable[..., T], *arguments: Any, values: int) -> T:
+def in_batches(function: Callable[..., T], *arguments: PyTree[Shaped[Array, "..."]], values: int) -> T:
     """Call a function that takes replicates on its arguments' last axis and returns them on the first.
 
-    It makes about ``values`` numbers for each. A CPU takes a cacheful of replicates at a time.
+    It makes about ``values`` numbers for each, and gets as many at a time as the backend's ``batch_values`` allow.
+    The first argument is an array with all the replicates. In the others, an axis of length 1 is shared by them.
     """
-    count = arguments[0].shape[-1]
-    batch = math.gcd(count, max(1 << (_CACHED_VALUES // values).bit_length(), _CACHE_LINE)) if on_cpu() else count
+    count, room = arguments[0].shape[-1], current_backend().batch_values
+    # A power of two that divides the count, so that nothing is padded.
+    batch = count if room is None else math.gcd(count, max(1 << (room // values).bit_length(), _CACHE_LINE))
     if batch == count:
         return function(*arguments)
 

@@ -11,7 +11,7 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -101,11 +101,30 @@ def use_compilation_cache(folder: Callable[[], str | None]) -> None:
 # Threads and processes
 
 
+class ThreadSetting(Protocol):
+    """A value that a ``with`` block sets for one thread."""
+
+    @property
+    def value(self) -> Any: ...
+
+    def __call__(self, value: Any, /) -> contextlib.AbstractContextManager[None]: ...
+
+
+_OWN_SETTINGS: list[ThreadSetting] = []
+
+
+def thread_setting() -> ThreadSetting:
+    """A new setting, None at first. As JAX's own, it is part of jit's cache key, and ``with_jax_settings`` keeps it."""
+    _OWN_SETTINGS.append(jax.make_user_context(None))
+    return _OWN_SETTINGS[-1]
+
+
 def _settings() -> dict[Callable[..., contextlib.AbstractContextManager[None]], object] | None:
     """This thread's value of each option that JAX offers as a context manager, or None if they cannot be read."""
     try:
         kind = type(jax.enable_x64)
         values = {option: option.value for option in vars(jax).values() if isinstance(option, kind)}
+        values |= {option: option.value for option in _OWN_SETTINGS}
         return {**values, jax.disable_jit: jax.config.jax_disable_jit}  # type: ignore[attr-defined, dict-item]
     except AttributeError:
         return None

@@ -7,8 +7,11 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxvpc._numerics.arrays import as_float, float_dtype, on_cpu, shape_of
+from jaxvpc._numerics.arrays import as_float, float_dtype, shape_of
+from jaxvpc._numerics.backend import Backend, current_backend
+from jaxvpc._numerics.cache import Cache
 from jaxvpc.engine.compartments import compartment_names, stays_empty
 from jaxvpc.engine.packing import pack
 from jaxvpc.engine.plan import Plan
@@ -20,11 +23,13 @@ from jaxvpc.pk.structure import Structure
 from jaxvpc.study.study import Study
 from jaxvpc.study.table import canonical
 
-_BLOCK_VALUES = 2**15
-"""Events × lanes × replicates in one block on a CPU: tables of that size stay in the cache."""
 _LEAST_VECTOR, _MOST_VECTOR = 256, 2048
-STEPPED_VECTOR = 64
-"""Lanes that take their steps together all wait for the slowest, so fewer are better."""
+"""Lanes × replicates in a block of a closed form: enough to pay for each operation's dispatch, and no more."""
+
+_SCHEDULES: Cache[Requirements, Schedule] = Cache(16)
+"""For each design."""
+_PLANS: Cache[tuple[int, np.dtype], Plan] = Cache(16)
+"""For each schedule, by the lanes in a block and the precision."""
 
 
 def _unknown() -> jax.Array:
@@ -76,22 +81,30 @@ def schedule_for(model: Model, study: Study) -> Schedule:
     if study.values:
         replaced = tuple((name, x.shape == design.records.time.shape) for name, x in sorted(study.values.items()))
         requirements = dataclasses.replace(requirements, replaced=replaced)
-    if requirements not in design.prepared:
-        design.prepared[requirements] = make_schedule(design, requirements)
-    return design.prepared[requirements]
+    return _SCHEDULES.get(requirements, lambda: make_schedule(design, requirements), owner=design)
 
 
 def plan_for(model: Model, study: Study, replicates: int) -> Plan:
-    """The schedule, packed for walking this many replicates at once."""
-    schedule, design = schedule_for(model, study), study.design
-    vector = min(max(_BLOCK_VALUES // schedule.longest, _LEAST_VECTOR), _MOST_VECTOR)
-    vector = vector if schedule.requirements.closed or not schedule.requirements.compartments else STEPPED_VECTOR
-    width = max(vector // replicates, 1) if on_cpu() else len(design.subject)
-    key = schedule, width, float_dtype()
-    if key not in design.prepared:
-        with jax.ensure_compile_time_eval():
-            design.prepared[key] = jax.device_put(pack(schedule, width))
-    return design.prepared[key].with_values(study.values_by_row())
+    """The schedule, packed for walking this many replicates at once on the current backend."""
+    schedule = schedule_for(model, study)
+    vector = _vector_length(schedule, current_backend())
+    # There are no more lanes than observations, so that many make one block.
+    lanes = len(study.design.subject) if vector is None else max(vector // replicates, 1)
+
+    def packed() -> Plan:
+        with jax.ensure_compile_time_eval():  # The cache must not keep a tracer.
+            return jax.device_put(pack(schedule, lanes))
+
+    return _PLANS.get((lanes, float_dtype()), packed, owner=schedule).with_values(study.values_by_row())
+
+
+def _vector_length(schedule: Schedule, backend: Backend) -> int | None:
+    """How many lanes × replicates are walked together, or None for all."""
+    if schedule.requirements.stepped:
+        return backend.stepped_lanes
+    if backend.block_values is None:
+        return None
+    return min(max(backend.block_values // schedule.longest, _LEAST_VECTOR), _MOST_VECTOR)
 
 
 @functools.lru_cache(maxsize=128)
@@ -129,7 +142,7 @@ def _requirements(
                 closed=structure.closed,
                 additive=not superposed or structure.additive,
                 tolerance=structure.tolerance,
-                width=sum(jnp.size(leaf) for leaf in jax.tree.leaves(system)),
+                system_size=sum(jnp.size(leaf) for leaf in jax.tree.leaves(system)),
                 occasions=tuple((level.column, level.labels) for level in model.effects.occasions),
                 sample_covariates=tuple(sorted(name for name in at_samples if name == canonical(name))),
                 endpoints=endpoints,

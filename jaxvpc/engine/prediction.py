@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from jaxvpc._numerics.arrays import as_float, full_precision, is_concrete, lookup, materialise
+from jaxvpc._numerics.either import Either
 from jaxvpc.engine.plan import Plan, Sample
 from jaxvpc.engine.planning import for_study, plan_for
 from jaxvpc.engine.walk import walk
@@ -26,11 +27,11 @@ from jaxvpc.study.table import canonical
 
 
 class Estimates(abc.ABC):
-    """Effects that come with their subjects' labels."""
+    """Effects that come with their subjects' labels, and so are matched by ID."""
 
     @abc.abstractmethod
-    def to_frame(self) -> pd.DataFrame:
-        """ID and each effect, one row for each subject."""
+    def by_id(self) -> tuple[pd.Index, Mapping[str, Shaped[Either, " subject"]]]:
+        """The subjects' labels, and each effect's values in that order. The values may be traced."""
 
 
 EtaLike = Mapping[str, ArrayLike | pd.Series] | pd.DataFrame | Estimates
@@ -140,7 +141,9 @@ def align_effects(eta: Any, model: Model, study: Study) -> dict[str, Any]:
     """One array for each of the model's effects, in the order of the study's subjects."""
     names, subjects = model.effects.names, study.subjects
     if isinstance(eta, Estimates):
-        eta = eta.to_frame()
+        labels, effects = eta.by_id()
+        rows = pd.Series(np.arange(len(labels)), labels)
+        eta = {name: effects[name][_by_subject(name, rows, subjects).to_numpy()] for name in names if name in effects}
     if isinstance(eta, pd.DataFrame):
         keys = [name for name in eta.columns if canonical(name) == "ID"]
         eta = eta.set_index(keys[0]) if keys else eta

@@ -31,7 +31,7 @@ class Requirements:
     additive: bool
     tolerance: float
     """These three are the structure's."""
-    width: int
+    system_size: int
     """How many numbers describe one regime's dynamics."""
     occasions: tuple[tuple[str, tuple[Any, ...]], ...]
     """Each column of occasions, with its labels."""
@@ -43,6 +43,11 @@ class Requirements:
     """The columns that the study replaces by other values, and whether those may change from row to row."""
     levels: tuple[tuple[int, ...] | None, ...]
     """For each error: the values that it takes, none for counts, or None if it is continuous."""
+
+    @property
+    def stepped(self) -> bool:
+        """Whether the model has compartments and no closed form, so that a solver takes it from step to step."""
+        return self.compartments > 0 and not self.closed
 
     def modifies(self, name: str, compartment: Int[np.ndarray, " dose"]) -> Bool[np.ndarray, " dose"]:
         return np.isin(compartment, [number for field, number in self.modifiers if field == name])

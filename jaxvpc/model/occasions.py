@@ -1,18 +1,20 @@
 """Effects that are drawn anew on each occasion."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxvpc._numerics.cache import Cache
 from jaxvpc.errors import ModelError, StudyError
 from jaxvpc.model.effects import Effects, Independent
 from jaxvpc.study.study import Design
 from jaxvpc.study.table import canonical
 
 MAX_OCCASIONS = 50
+_LABELS: Cache[str, tuple[Hashable, ...]] = Cache(8)
+"""For each design, by column."""
 
 
 class Occasions(Independent):
@@ -27,9 +29,9 @@ class Occasions(Independent):
 
     column: str = eqx.field(static=True)
     effects: Effects
-    labels: tuple[Any, ...] = eqx.field(static=True)
+    labels: tuple[Hashable, ...] = eqx.field(static=True)
 
-    def __init__(self, column: str, effects: Effects, *, labels: tuple[Any, ...] = ()) -> None:
+    def __init__(self, column: str, effects: Effects, *, labels: tuple[Hashable, ...] = ()) -> None:
         if not isinstance(column, str) or not isinstance(effects, Effects) or isinstance(effects, Occasions):
             raise ModelError(
                 'Occasions takes a column and effects, as in Occasions("OCC", Normal(sd={"cl_occ": 0.2})).'
@@ -47,21 +49,25 @@ class Occasions(Independent):
         return [self]
 
     def for_design(self, design: Design) -> "Occasions":
-        key = occasion_key(self.column)
-        if key not in design.prepared:
-            labels = design.table.require_filled(self.column, "for the occasions").drop_duplicates().sort_values()
-            if len(labels) > MAX_OCCASIONS:
-                raise StudyError(
-                    f"{self.column} has {len(labels):,} values, and a model takes {MAX_OCCASIONS} occasions. "
-                    "Number the occasions within each subject."
-                )
-            design.prepared[key] = tuple(labels.tolist())
-        return Occasions(self.column, self.effects, labels=design.prepared[key])
+        """With the labels of the occasions that the design has."""
+        labels = _LABELS.get(self.column, lambda: _labels(design, self.column), owner=design)
+        return Occasions(self.column, self.effects, labels=labels)
 
     def current(self, eta: Mapping[str, Array], covariates: Mapping[str, Array]) -> dict[str, Array]:
         place, parts = covariates[occasion_key(self.column)], self.parts
         now = [place == index for index in range(len(parts))]
         return {name: jnp.select(now, [eta[names[name]] for _, names in parts]) for name in self.effects.names}
+
+
+def _labels(design: Design, column: str) -> tuple[Hashable, ...]:
+    """The column's distinct values, in order."""
+    labels = design.table.require_filled(column, "for the occasions").drop_duplicates().sort_values()
+    if len(labels) > MAX_OCCASIONS:
+        raise StudyError(
+            f"{column} has {len(labels):,} values, and a model takes {MAX_OCCASIONS} occasions. "
+            "Number the occasions within each subject."
+        )
+    return tuple(labels.tolist())
 
 
 def occasion_key(column: str) -> str:

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxvpc._numerics.arrays import full_precision, is_concrete
+from jaxvpc._numerics.backend import use_backend
 from jaxvpc._numerics.random import as_key
 from jaxvpc._pinning.pinned import Pinned, with_own_arrays
 from jaxvpc.engine.planning import for_study, schedule_for
@@ -20,6 +21,7 @@ from jaxvpc.files import FilePath
 from jaxvpc.grouping.selection import Columns
 from jaxvpc.model.model import Model
 from jaxvpc.simulation.driver import Driver
+from jaxvpc.simulation.runtime.devices import backend_for
 from jaxvpc.simulation.runtime.kernels import tile_function
 from jaxvpc.simulation.sources import Simulated, Source, Stored, padded
 from jaxvpc.simulation.targets import Target, resolve
@@ -82,7 +84,8 @@ class Replicates:
         # The replicates are made later, and more than once, so they must not follow a change to the caller's arrays.
         (model, target, key), uncertainty = with_own_arrays((model, target, key)), copy.deepcopy(uncertainty)
         self._driver = Driver(mesh, threads, progress, checkpoint)
-        self.source: Source = Simulated(model, study, target, uncertainty, as_key(key), numbers, size)
+        with use_backend(backend_for(mesh)):  # The tile and the layout suit the mesh's devices.
+            self.source: Source = Simulated(model, study, target, uncertainty, as_key(key), numbers, size)
 
     @classmethod
     def _of(cls, source: Source, driver: Driver) -> "Replicates":

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Key
 
-from jaxvpc._numerics.arrays import on_cpu
+from jaxvpc._numerics.backend import current_backend
 from jaxvpc.engine.planning import endpoint_column, plan_for, schedule_for
 from jaxvpc.engine.prediction import predict
 from jaxvpc.errors import SimulationError, StudyError, listing
@@ -160,7 +160,7 @@ class Simulated(Source):
         return self._finite(mean, start), variance
 
     def _finite(self, y: Array, start: int) -> Array:
-        finite = np.isfinite(np.asarray(y)) if on_cpu() else np.asarray(_finite_rows(y))
+        finite = np.isfinite(np.asarray(y)) if current_backend().numpy_summaries else np.asarray(_finite_rows(y))
         if not finite[: self.count - start].all():
             raise NotFinite(start)
         return y

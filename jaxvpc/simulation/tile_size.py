@@ -1,14 +1,17 @@
 """How many replicates to simulate at once."""
 
-from jaxvpc._numerics.arrays import on_cpu
-from jaxvpc.engine.planning import STEPPED_VECTOR, schedule_for
+from jaxvpc._numerics.backend import current_backend
+from jaxvpc.engine.planning import schedule_for
 from jaxvpc.model.model import Model
 from jaxvpc.simulation.runtime.devices import default_tile
 from jaxvpc.study.study import Study
 
 
 def tile_for(model: Model, study: Study) -> int:
+    """The replicates in a tile of this model and study, on the current backend."""
     schedule = schedule_for(model, study)
     requirements = schedule.requirements
-    size = default_tile(max(len(study.dv), schedule.steps // 4, len(study.subjects) * requirements.width // 16))
-    return min(size, STEPPED_VECTOR) if on_cpu() and requirements.compartments and not requirements.closed else size
+    # The largest of a replicate's tables, in observations. Steps and constants leave fewer temporaries than those do.
+    values = max(len(study.dv), schedule.steps // 4, len(study.subjects) * requirements.system_size // 16)
+    size, together = default_tile(values), current_backend().stepped_lanes
+    return min(size, together) if requirements.stepped and together is not None else size

@@ -1,7 +1,7 @@
 """A validated study: its design, and its observations on one record axis."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxvpc._numerics import unstable
 from jaxvpc.errors import StudyError
 from jaxvpc.study.censoring import ABOVE, BELOW, FLAG_COLUMNS, Limits
+from jaxvpc.study.content import content_hash
 from jaxvpc.study.dose_columns import duration_columns
 from jaxvpc.study.endpoints import endpoint_name
 from jaxvpc.study.events import Events
@@ -23,7 +24,11 @@ from jaxvpc.study.table import ANSWERS_KEY, STANDARD, Table, canonical
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """Everything about a study but its measured values. It stays on the host, in float64."""
+    """Everything about a study that cannot be traced. It stays on the host, in float64, and never changes.
+
+    Two designs are equal if all their fields are, so a study that is read again shares the first one's compiled code.
+    That includes the source's name and the line numbers, since whatever is cached for one may name them in a message.
+    """
 
     table: Table
     records: Records
@@ -31,14 +36,25 @@ class Design:
     limits: Limits
     inferred: Int[np.ndarray, " observation"]
     """As in ``Measurements``."""
-    prepared: dict[Any, Any] = field(default_factory=dict, repr=False)
-    """The schedules and plans that models have asked for."""
     truncated: bool = False
     """The records below the lower limit were removed, so their number and times are unknown."""
 
-    def __getstate__(self) -> dict[str, object]:
-        """``prepared`` holds kernels and device arrays, which another process makes for itself."""
-        return {**vars(self), "prepared": {}}
+    def __eq__(self, other: object) -> bool:
+        if self is other:
+            return True
+        # The outline tells most designs apart, so a design that meets no likeness is never read through.
+        return isinstance(other, Design) and self._outline == other._outline and self._content == other._content
+
+    def __hash__(self) -> int:
+        return hash(self._outline)
+
+    @cached_property
+    def _outline(self) -> tuple[str, tuple[str, ...], int]:
+        return self.table.source, self.columns, len(self.table.frame)
+
+    @cached_property
+    def _content(self) -> bytes:
+        return content_hash(self)
 
     @cached_property
     def columns(self) -> tuple[str, ...]:

@@ -7,7 +7,6 @@ from scipy import stats
 
 import jaxvpc
 from jaxvpc import SD, CountAbove, CountBelow, CountResiduals, Custom, Mean, Quantile, Variance
-from jaxvpc._numerics import arrays
 from jaxvpc._numerics.ranks import extremeness, global_p_value
 
 from ..helpers import KEY, bolus_design, bolus_model, study_of
@@ -65,7 +64,7 @@ def auc(table):
     return np.trapezoid(means, means.index)
 
 
-@pytest.mark.parametrize("backends", [("cpu",), ()])
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])
 @pytest.mark.parametrize(
     ("statistic", "expected"),
     [
@@ -84,9 +83,9 @@ def auc(table):
         ),
     ],
 )
-def test_statistics_are_what_pandas_computes(monkeypatch, backends, statistic, expected):
-    monkeypatch.setattr(arrays, "CPU_BACKENDS", backends)
-    result = jaxvpc.check(OUTSIDE, statistic)
+def test_statistics_are_what_pandas_computes(backend, statistic, expected):
+    with jaxvpc.use_backend(backend):
+        result = jaxvpc.check(OUTSIDE, statistic)
     for found, y in ((result.observed, VALUES[0]), (result.values[39], VALUES[40])):
         np.testing.assert_allclose(found, expected(STUDY.observations.assign(DV=y)))
 

@@ -15,7 +15,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxvpc
-from jaxvpc._numerics import arrays
 from jaxvpc.simulation.runtime import devices
 from jaxvpc.simulation.runtime.checkpoint import cover
 from jaxvpc.simulation.sources import Simulated
@@ -160,9 +159,15 @@ def test_a_folder_of_format_1_opens(tmp_path):
     assert (stored.to_array().tolist(), stored.pred.tolist()) == ([[1, 2], [3, 4]], [0.5, 0.25])
 
 
+@pytest.fixture
+def as_accelerator():
+    with jaxvpc.use_backend("cuda"):
+        yield
+
+
+@pytest.mark.usefixtures("as_accelerator")
 def test_an_accelerator_s_tile_follows_its_memory_and_a_second_vpc_compiles_nothing(monkeypatch):
-    monkeypatch.setattr(arrays, "CPU_BACKENDS", ())
-    jaxvpc.vpc(replicates())
+    jaxvpc.vpc(replicates(key=jax.random.key(0)))
     with compilations() as names:
         jaxvpc.vpc(replicates(key=jax.random.key(1)))
     assert not names

@@ -11,7 +11,8 @@ import pandas as pd
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxvpc._numerics.arrays import as_float, is_concrete
+from jaxvpc._numerics.arrays import as_float, float_dtype, is_concrete
+from jaxvpc._numerics.cache import Cache
 from jaxvpc._numerics.random import as_key
 from jaxvpc.checks.drivers.check import as_statistic
 from jaxvpc.checks.smooth import Cells, OfStatistic, OfVPC, Smooth, Spread
@@ -26,10 +27,11 @@ from jaxvpc.simulation.replicates import MAX_COUNT
 from jaxvpc.simulation.simulate import Simulator, numbered
 from jaxvpc.simulation.targets import Target, resolve
 from jaxvpc.simulation.tile_size import tile_for
-from jaxvpc.study.study import Study
+from jaxvpc.study.study import Design, Study
 from jaxvpc.summaries.derivatives.differences import with_derivatives
 from jaxvpc.summaries.derivatives.steps import pilot_spread, without_derivatives
 
+_FORMS: Cache[tuple[Design, np.dtype], dict[tuple[object, str | None], Smooth]] = Cache(8)
 _REMEMBERED = 64
 
 
@@ -79,7 +81,8 @@ def smooth_form(statistic: Any, study: Study, model: Model | None) -> Smooth:
     design, asked = study.design, []
     endpoint = design.endpoint if model is None else endpoint_column(model, study)
     statistic = statistic if isinstance(statistic, VPC) else as_statistic(statistic)
-    kept = design.prepared.setdefault(Smooth, {})
+    # JAX converts a NumPy array that a program closes over only once, whatever the precision is later.
+    kept = _FORMS.get((design, float_dtype()), dict)
     if (statistic, endpoint) in kept:
         return kept[statistic, endpoint]
 
@@ -92,7 +95,7 @@ def smooth_form(statistic: Any, study: Study, model: Model | None) -> Smooth:
 
     form: Smooth
     if isinstance(statistic, VPC):
-        if statistic.plan.design is not design:
+        if statistic.plan.design != design:
             raise StudyError("This VPC is of another study.")
         form = OfVPC(statistic.plan, pd.concat([statistic.to_frame(), statistic.censored], ignore_index=True))
     else:

@@ -257,7 +257,7 @@ def _with_censoring(samples: _Samples, translation: Translation, lloq: Limit, *,
             reason += f", since they cannot go back in ({error})"
     # Without the samples that are missing, all that can be done is to drop the replicates' too.
     study = study_of(translation)
-    study = replace(study, design=replace(study.design, truncated=True, prepared={}))
+    study = replace(study, design=replace(study.design, truncated=True))
     return Quantified(translation, study, [f"{reason}. So the VPC drops the replicates' values below {origin} too"])
 
 
