@@ -84,6 +84,24 @@ class Holder:
 
         return self._hold(x, place, room).astype(place.dtype)
 
+    def search_moving(self, table: Term, x: Term, place: Array) -> Array:
+        """As ``search``, in a table that moves too: the number of its entries that x has passed."""
+        shape = (*place.shape, len(table.array))
+        entries = table.mapped(lambda values: jnp.broadcast_to(values, shape))
+        sought = x.mapped(lambda values: jnp.broadcast_to(jnp.asarray(values, float)[..., None], shape))
+        passed = lax.broadcasted_iota(place.dtype, shape, place.ndim) < place[..., None]
+        return self.compare(sought - entries, passed).sum(axis=-1, dtype=place.dtype)
+
+    def ranks(self, x: Term, axis: int) -> Array:
+        """Numbers in the held order of x along the axis, ties included: the pairs won, less those lost."""
+        last = x.mapped(lambda values: jnp.moveaxis(values, axis, -1))
+        first, second = np.triu_indices(last.array.shape[-1], 1)
+        a, b = last.mapped(lambda values: values[..., first]), last.mapped(lambda values: values[..., second])
+        wins, losses = self.compare(a - b, a.array > b.array), self.compare(a - b, a.array < b.array, true_above=False)
+        score = wins.astype(float) - losses.astype(float)
+        ranks = jnp.zeros(last.array.shape).at[..., first].add(score).at[..., second].add(-score)
+        return jnp.moveaxis(ranks, -1, axis).astype(x.array.dtype)
+
     def largest(self, x: Term, axis: int, place: Array) -> Array:
         """``place`` is that of the largest value along the axis."""
 
