@@ -12,6 +12,7 @@ from jaxvpc.study.endpoints import endpoint_name, label_positions
 from jaxvpc.study.table import Table, canonical, spelling
 
 BELOW, ABOVE = -1, 1
+"""The side that a value is censored on. The column CENS has the opposite signs."""
 _WORDS = {BELOW: r"BLQ|BQL|BLOQ|BLLOQ|<\s*L?LOQ", ABOVE: r"ALQ|AQL|ALOQ|>\s*U?LOQ"}
 _SIGNS = {BELOW: "<", ABOVE: ">"}
 _LIMITS = {BELOW: "LLOQ", ABOVE: "ULOQ"}
@@ -19,11 +20,11 @@ FLAG_COLUMNS = dict.fromkeys(("BLQ", "BQL", "BLOQ", "BLLOQ"), BELOW) | dict.from
 """The columns that hold 1 where a value is censored, and the side that each speaks of."""
 
 Limit = float | str | Mapping[int, float] | Mapping[str, float] | None
-"""A number, the name of a column, or a number for each endpoint that has a limit."""
+"""The option ``lloq=`` or ``uloq=``: a number, the name of a column, or a number for each endpoint that has a limit."""
 
 
 class Limits(NamedTuple):
-    """Infinite where a record has no limit, and NaN where it has one that the data do not state."""
+    """Each observation's limits of quantification: infinite if it has none, NaN if the data do not state them."""
 
     lower: Float[np.ndarray, " observation"]
     upper: Float[np.ndarray, " observation"]
@@ -33,14 +34,18 @@ class CensoringFlags(NamedTuple):
     """What the rows say about censoring, before any value is compared with a limit."""
 
     side: Int[np.ndarray, " record"]
+    """``BELOW`` or ``ABOVE`` where a row is marked as censored, and otherwise 0."""
     limit_in_dv: Bool[np.ndarray, " record"]
+    """DV holds the limit, as it does beside CENS and in <0.5."""
     spelled: Bool[np.ndarray, " record"]
     """DV is text, such as <0.5 or BLQ."""
-    cleared: dict[int, np.ndarray]
+    cleared: dict[int, Bool[np.ndarray, " record"]]
     """For each side, the rows that a flag column declares quantifiable."""
 
 
 class Measurements(NamedTuple):
+    """The observed values, with their censoring."""
+
     dv: Float[np.ndarray, " observation"]
     """Each censored value is at its limit."""
     side: Int[np.ndarray, " observation"]
@@ -50,6 +55,7 @@ class Measurements(NamedTuple):
 
 
 def read_flags(table: Table) -> CensoringFlags:
+    """Gather the marks of censoring from CENS, from columns such as BLQ, and from text in DV. The later prevail."""
     # Without DV the table is a design, and its flags speak of values that are gone.
     measured = "DV" in table.frame
     cens = table.numbers("CENS") if measured else np.full(len(table.frame), np.nan)
@@ -104,7 +110,7 @@ def check_intervals(table: Table, flags: CensoringFlags, observed: Bool[np.ndarr
         ),
     )
     table.refuse(
-        closed & observed & (not (side != 0).any()),
+        closed & observed & (side == 0).all(),
         lambda i: (
             f'LIMIT is {limit[i]:g}, and no value is marked as censored. Pass lloq="LIMIT" if it is the limit of '
             'quantification, or columns={"LIMIT": None} if it is not.'
@@ -165,9 +171,10 @@ def read_measurements(
         if name is not None and not isinstance(given, str | Mapping | None) and flagged.any():
             stray = observed & (direction * (dv - limit) > 0) & ~np.isin(endpoint, endpoint[flagged])
             _refuse_shared_limit(table, name, direction, stray, table.frame[name][flagged].iloc[0])
-        limit, spread = _completed_limit(table, flags, observed, endpoint, dv, direction, limit)
+        limit, inherited = _completed_limit(table, flags, observed, endpoint, dv, direction, limit)
+        # An unmarked value beyond its limit is censored too, unless a flag declares it quantifiable.
         side[(side == 0) & ~flags.cleared[direction] & (direction * (dv - limit) > 0)] = direction
-        limits[direction], inferred[spread & flagged] = limit, direction
+        limits[direction], inferred[inherited & flagged] = limit, direction
     lower, upper = limits[BELOW], limits[ABOVE]
     table.refuse(
         observed & (lower >= upper),
@@ -182,6 +189,7 @@ def read_measurements(
 def _refuse_shared_limit(
     table: Table, column: str, direction: int, stray: Bool[np.ndarray, " record"], example: object
 ) -> None:
+    """One number for all endpoints must not censor an endpoint that has no marked values: it is likely another's."""
     option = _LIMITS[direction].lower()
     table.refuse(
         stray,
@@ -228,7 +236,7 @@ def _completed_limit(
     direction: int,
     given: Float[np.ndarray, " record"],
 ) -> tuple[Float[np.ndarray, " record"], Bool[np.ndarray, " record"]]:
-    """Every row's limit, and the rows of the endpoints that take theirs from their censored rows."""
+    """Every row's limit on one side, and the rows of the endpoints that inherit theirs from their censored rows."""
     name = _LIMITS[direction]
     flagged = observed & (flags.side == direction)
     in_dv = np.where(flagged & flags.limit_in_dv, dv, np.nan)
@@ -244,7 +252,7 @@ def _completed_limit(
             f"or write DV as {_SIGNS[direction]}limit."
         ),
     )
-    limit, spread = np.where(np.isnan(stated), direction * np.inf, stated), np.zeros(len(dv), bool)
+    limit, inherited = np.where(np.isnan(stated), direction * np.inf, stated), np.zeros(len(dv), bool)
     for code in np.unique(endpoint[flagged]):
         own = observed & (endpoint == code)
         others = own & ~flagged
@@ -254,5 +262,5 @@ def _completed_limit(
         distinct = np.unique(stated[own & flagged])
         holds = len(distinct) == 1 and not (direction * (dv[others] - distinct[0]) > 0).any()
         limit[others] = distinct[0] if holds else np.nan
-        spread |= own & holds
-    return limit, spread
+        inherited |= own & holds
+    return limit, inherited

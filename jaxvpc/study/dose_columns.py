@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Shaped
 
 from jaxvpc.errors import StudyError, listing
 from jaxvpc.study.endpoints import is_sample, label_positions
@@ -38,16 +38,22 @@ def stated_durations(
     """
     given = dose & (amount > 0) & (rate >= 0)
     names = duration_columns(table)
-    durations = [_durations(table, name, amount, rate, given) for name in names]
-    for name, other in zip(names[1:], durations[1:], strict=True):
-        table.refuse(
-            other != durations[0],
-            lambda _, name=name: (  # type: ignore[misc]
-                f"{names[0]} and {name} differ, and each could be the infusion's duration. "
-                f'Set one aside, as in columns={{"{name}": None}}.'
-            ),
-        )
-    return np.where(rate == 0, durations[0], 0.0) if names else np.zeros(len(amount))
+    if not names:
+        return np.zeros(len(amount))
+    first, *others = [_durations(table, name, amount, rate, given) for name in names]
+    for name, other in zip(names[1:], others, strict=True):
+        _refuse_two_durations(table, first != other, names[0], name)
+    return np.where(rate == 0, first, 0.0)
+
+
+def _refuse_two_durations(table: Table, differ: Bool[np.ndarray, " record"], first: str, second: str) -> None:
+    table.refuse(
+        differ,
+        lambda _: (
+            f"{first} and {second} differ, and each could be the infusion's duration. "
+            f'Set one aside, as in columns={{"{second}": None}}.'
+        ),
+    )
 
 
 def _durations(
@@ -57,6 +63,7 @@ def _durations(
     rate: Float[np.ndarray, " record"],
     given: Bool[np.ndarray, " record"],
 ) -> Float[np.ndarray, " record"]:
+    """One column's durations on the ``given`` rows, checked against AMT and RATE, and 0 elsewhere."""
     otherwise = f'If {name} is no infusion\'s duration, pass columns={{"{name}": None}}.'
     table.refuse(
         given & table.unreadable(name),
@@ -98,19 +105,27 @@ def with_compartments(table: Table, routes: Routes | None) -> Table:
         table = _routed(table, names[0], routes, dose)
     elif names and dose.any():
         _require_one_route(table, names[0], dose)
-    for name in table.spelled_as("STATE", "VAR") if "CMT" not in table.frame else ():
-        filled = table.frame[name].notna().to_numpy()
+    if "CMT" not in table.frame:
+        for name in table.spelled_as("STATE", "VAR"):
+            _refuse_possible_compartment(table, name, dose)
+    return table.as_covariates(*names)
+
+
+def _refuse_possible_compartment(table: Table, name: str, dose: Bool[np.ndarray, " record"]) -> None:
+    """A covariate would be filled on the samples too. A column that is filled on doses alone may be their CMT."""
+    filled = table.frame[name].notna().to_numpy()
+    if not filled[is_sample(table)].any():
         table.refuse(
-            filled & dose & (not filled[is_sample(table)].any()),
-            lambda i, name=name: (  # type: ignore[misc]
+            filled & dose,
+            lambda i: (
                 f"{name} is {table.text(name)[i]}, which rxode2 would take for the dose's compartment. "
                 f'Pass columns={{"CMT": "{name}"}} if it is, or columns={{"{name}": None}} if it is not.'
             ),
         )
-    return table.as_covariates(*names)
 
 
 def _routed(table: Table, name: str, routes: Routes, dose: Bool[np.ndarray, " record"]) -> Table:
+    """With each dose's CMT set to the compartment that ``routes`` gives for its value in the column ``name``."""
     place = label_positions(table.frame[name], tuple(routes))
     table.refuse(
         dose & (place < 0), lambda i: f"{name} is {table.frame[name].iloc[i]}, and routes= has {listing(routes)}."
@@ -122,6 +137,7 @@ def _require_one_route(table: Table, name: str, dose: Bool[np.ndarray, " record"
     """ADM is a label that a Monolix model ties to a compartment, and need not be that compartment's number."""
     route = table.text(name).replace("", "1")
     compartment = table.text("CMT").replace("0", "") if "CMT" in table.frame else route.str[:0]
+    # Doses by several routes that have one CMT, or none, between them.
     shared = route[dose].groupby(compartment[dose]).transform("nunique").reindex(route.index, fill_value=1) > 1
     table.refuse(
         dose & ((route != "1") & (shared | (compartment == ""))).to_numpy(bool),
@@ -133,7 +149,7 @@ def _require_one_route(table: Table, name: str, dose: Bool[np.ndarray, " record"
     )
 
 
-def _with_cmt(table: Table, rows: Bool[np.ndarray, " record"], compartments: np.ndarray) -> Table:
+def _with_cmt(table: Table, rows: Bool[np.ndarray, " record"], compartments: Shaped[np.ndarray, " record"]) -> Table:
     if not rows.any():
         return table
     before = table.frame["CMT"].astype(object) if "CMT" in table.frame else np.nan
@@ -141,21 +157,26 @@ def _with_cmt(table: Table, rows: Bool[np.ndarray, " record"], compartments: np.
 
 
 def refuse_unread_dosing(table: Table) -> None:
-    """Columns that would change a dose in their own tool, and have no counterpart here."""
+    """Refuse the columns that would change a dose in their own tool, and have no counterpart here."""
     dose = table.numbers("AMT", default=0, rows=False) != 0
     # mrgsolve turns these into ADDL when it builds an event, so beside an ADDL they say nothing new.
-    for name in table.spelled_as("TOTAL", "UNTIL") if "ADDL" not in table.frame else ():
-        repeated = (table.numbers("II", rows=False) > 0) & (table.numbers(name, rows=False) > 1)
-        table.refuse(
-            dose & repeated,
-            lambda _, name=name: (  # type: ignore[misc]
-                f"{name} with II repeats the dose in mrgsolve. Give the number of further doses in ADDL, "
-                f'or pass columns={{"{name}": None}} if {name} means something else.'
-            ),
-        )
+    if "ADDL" not in table.frame:
+        for name in table.spelled_as("TOTAL", "UNTIL"):
+            _refuse_repetition(table, name, dose)
     if table.means("METHOD"):
         method = table.text("METHOD")
         table.refuse(
             dose & method.str.lower().isin(["rep", "replace", "mult", "multiply"]).to_numpy(),
             lambda i: f"METHOD is {method[i]!r}, and a dose can only add to a compartment. Write it as an addition.",
         )
+
+
+def _refuse_repetition(table: Table, name: str, dose: Bool[np.ndarray, " record"]) -> None:
+    repeated = (table.numbers("II", rows=False) > 0) & (table.numbers(name, rows=False) > 1)
+    table.refuse(
+        dose & repeated,
+        lambda _: (
+            f"{name} with II repeats the dose in mrgsolve. Give the number of further doses in ADDL, "
+            f'or pass columns={{"{name}": None}} if {name} means something else.'
+        ),
+    )

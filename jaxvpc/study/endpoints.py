@@ -14,15 +14,16 @@ def endpoint_name(observations: pd.DataFrame) -> str | None:
     if name not in observations:
         return None
     labels = observations[name]
-    return name if labels[(labels != 0) | (name == "DVID")].nunique() > 1 else None
+    if name == "CMT":
+        labels = labels[labels != 0]
+    return name if labels.nunique() > 1 else None
 
 
 def is_sample(table: Table) -> Bool[np.ndarray, " record"]:
     """The rows that are neither doses nor other events, as far as a table shows before it is validated."""
     evid, amount, steady = (table.numbers(name, rows=False) for name in ("EVID", "AMT", "SS"))
-    return np.where(
-        np.isnan(evid), ~(amount > 0) & ~((steady > 0) & (table.numbers("RATE", rows=False) > 0)), evid == 0
-    )
+    constant_infusion = (steady > 0) & (table.numbers("RATE", rows=False) > 0)
+    return np.where(np.isnan(evid), ~(amount > 0) & ~constant_infusion, evid == 0)
 
 
 def endpoint_numbers(table: Table) -> Int[np.ndarray, " record"]:
@@ -42,6 +43,7 @@ def label_positions(values: pd.Series, labels: tuple[object, ...]) -> Int[np.nda
 
 
 def label_index(table: Table, column: str, labels: tuple[object, ...], kind: str) -> Int[np.ndarray, " record"]:
+    """Each row's place among a model's labels, all of one ``kind``, such as "endpoints". Any other is refused."""
     values = table.require_filled(column, f"for the model's {kind}")
     index = label_positions(values, labels)
     table.refuse(

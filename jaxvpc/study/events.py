@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from jaxvpc.study.records import Records, starts
-from jaxvpc.study.table import Table
+from jaxvpc.study.records import Records
+from jaxvpc.study.table import Table, starts
 
 MAX_DOSES = 20_000_000
 TIME_TOLERANCE = 1e-13
@@ -15,6 +15,8 @@ TIME_TOLERANCE = 1e-13
 
 
 class Events(NamedTuple):
+    """One entry for each row and for each dose that its ADDL implies, in each subject's order of time."""
+
     record: Int[np.ndarray, " event"]
     """The row that the event comes from."""
     time: Float[np.ndarray, " event"]
@@ -41,6 +43,7 @@ def expand_doses(records: Records, table: Table) -> Events:
     time, segment = records.time, records.segment
     if not records.dose.any():
         return Events(np.arange(len(time)), time, np.zeros(len(time), bool))
+    # A row's doses run to its segment's last row. If an SS 1 dose ends the segment, they run to just before that dose.
     last = np.flatnonzero(np.roll(starts(segment), -1))[segment]
     following = np.minimum(last + 1, len(time) - 1)
     continues = records.period[following] == records.period
@@ -59,8 +62,10 @@ def expand_doses(records: Records, table: Table) -> Events:
     record = np.r_[source, np.arange(len(time))]
     implied = np.arange(len(record)) < len(source)
     when = np.r_[time[source] + number * records.interval[source], time]
+    # An implied dose is sorted as a little earlier, so that rounding cannot put it after a row at its time.
     order = np.lexsort((when - 2 * implied * slack[record], segment[record]))
     record, when, implied = record[order], when[order], implied[order]
+    # It then takes that row's time exactly.
     upcoming = when[next_marked(~implied)]
     return Events(record, np.where(np.abs(upcoming - when) <= 2 * slack[record], upcoming, when), implied)
 

@@ -15,6 +15,7 @@ from jaxvpc.study.table import Table, starts
 
 MAX_ADDL = 1_000_000
 MODELLED_RATE, MODELLED_DURATION = -1, -2
+"""The values of RATE that leave an infusion's rate, or its duration, to the model."""
 
 _UNSUPPORTED_EVENTS = {
     5: "rxode2's event that replaces an amount",
@@ -28,9 +29,10 @@ RepeatedIds = Literal["refuse", "separate", "merge"]
 
 @dataclass(frozen=True)
 class Records:
-    """One entry per row. The dose columns are zero on rows that are not doses."""
+    """A study's validated rows as arrays. The dose columns are zero on rows that are not doses."""
 
     subject: Int[np.ndarray, " record"]
+    """Counts the subjects from 0, in order of appearance."""
     time: Float[np.ndarray, " record"]
     evid: Int[np.ndarray, " record"]
     amount: Float[np.ndarray, " record"]
@@ -40,9 +42,13 @@ class Records:
     duration: Float[np.ndarray, " record"]
     """Of an infusion that is stated by its duration, and so keeps it when its amount changes; otherwise 0."""
     interval: Float[np.ndarray, " record"]
+    """The time between repeated doses (II)."""
     additional: Int[np.ndarray, " record"]
+    """The number of further doses after this one (ADDL)."""
     steady: Int[np.ndarray, " record"]
+    """1 for a steady state that replaces what is there, 2 for one that is added to it, and otherwise 0 (SS)."""
     observed: Bool[np.ndarray, " record"]
+    """The rows that make up the observation axis."""
     reset: Bool[np.ndarray, " record"]
     """The system is emptied before this row: by EVID 3 or 4, or by an occasion whose TIME starts again."""
 
@@ -52,12 +58,12 @@ class Records:
 
     @cached_property
     def period(self) -> Int[np.ndarray, " record"]:
-        """Counts subjects and their resets."""
+        """Numbers the stretches of rows that begin with an empty system: at a new subject, or at a reset."""
         return np.cumsum(starts(self.subject) | self.reset) - 1
 
     @cached_property
     def segment(self) -> Int[np.ndarray, " record"]:
-        """Counts the stretches that owe nothing to earlier doses: periods, cut again at each SS 1."""
+        """Numbers the stretches that owe nothing to earlier doses: periods, cut again at each SS 1."""
         return np.cumsum(starts(self.period) | (self.steady == 1)) - 1
 
 
@@ -78,43 +84,48 @@ def drop_commented(table: Table) -> Table:
 
 
 def read_records(table: Table, has_value: Bool[np.ndarray, " record"]) -> tuple[Records, Table]:
-    """Validate the rows. ``has_value`` marks those with a measurement, censored or not."""
+    """Validate the rows. ``has_value`` marks those with a measurement, censored or not.
+
+    The table comes back with TIME, EVID and MDV as they were understood, and with notes on what was not used.
+    """
     subject, _ = pd.factorize(table.frame["ID"])
     time = table.complete("TIME", "on every row")
     amount, rate, interval = (table.numbers(name, default=0) for name in ("AMT", "RATE", "II"))
-    steady = _code(table, "SS", 2, "Use 0, 1 (steady state) or 2 (added to what is there).", default=0)
-    additional = _code(table, "ADDL", MAX_ADDL, f"Use a whole number from 0 to {MAX_ADDL:,}, or SS.", default=0)
+    steady = _whole_numbers(table, "SS", 2, "Use 0, 1 (steady state) or 2 (added to what is there).", default=0)
+    additional = _whole_numbers(
+        table, "ADDL", MAX_ADDL, f"Use a whole number from 0 to {MAX_ADDL:,}, or SS.", default=0
+    )
     named = names_a_compartment(table)
-    compartment = _code(table, "CMT", 10_000, "Number compartments from 1.", default=0, rows=~named)
-    given = _event_codes(table)
-    mdv = _code(table, "MDV", 1, "Use 0 (observed) or 1 (no observation).")
+    compartment = _whole_numbers(table, "CMT", 10_000, "Number compartments from 1.", default=0, rows=~named)
+    stated_evid = _event_codes(table)
+    mdv = _whole_numbers(table, "MDV", 1, "Use 0 (observed) or 1 (no observation).")
 
     table.refuse(amount < 0, lambda i: f"AMT is {amount[i]:g}. A dose cannot be negative.")
-    endless = (steady > 0) & (amount == 0) & (interval == 0) & ((rate > 0) | (rate == MODELLED_RATE))
-    evid = np.where(given >= 0, given, (amount > 0) | endless)
+    constant_infusion = (steady > 0) & (amount == 0) & (interval == 0) & ((rate > 0) | (rate == MODELLED_RATE))
+    evid = np.where(stated_evid >= 0, stated_evid, (amount > 0) | constant_infusion)
     dose = np.isin(evid, (1, 4))
     table.refuse(
         ~dose & (amount > 0),
         lambda i: f"AMT is {amount[i]:g} on a row with EVID {evid[i]}. Give the dose a row with EVID 1.",
     )
     table.refuse(
-        dose & ~endless & np.isnan(table.numbers("AMT")),
+        dose & ~constant_infusion & np.isnan(table.numbers("AMT")),
         lambda i: f"EVID is {evid[i]}, a dose, and AMT is missing. Give the amount, or 0 for placebo.",
     )
-    observed, table = _observed(table, evid, mdv, has_value, derived=given < 0)
+    observed, table = _observed(table, evid, mdv, has_value, evid_inferred=stated_evid < 0)
     table = table.with_row_note(
         ~dose & ((rate != 0) | (additional > 0) | (steady > 0)),
         "RATE, ADDL or SS not used, as there is no dose",
     )
     duration = stated_durations(table, amount, rate, dose)
-    for name in duration_columns(table)[:1]:
-        table = table.with_row_note(duration > 0, f"Read {name} as the duration of an infusion")
+    if names := duration_columns(table):
+        table = table.with_row_note(duration > 0, f"Read {names[0]} as the duration of an infusion")
     records = Records(
         subject=subject,
         time=time,
         evid=evid,
         amount=amount,
-        compartment=(dose & ~named) * np.maximum(compartment, 1),
+        compartment=np.where(dose & ~named, np.maximum(compartment, 1), 0),
         rate=dose * np.divide(amount, duration, out=rate.copy(), where=duration > 0),
         duration=duration,
         interval=dose * interval,
@@ -125,7 +136,7 @@ def read_records(table: Table, has_value: Bool[np.ndarray, " record"]) -> tuple[
     )
     if dose.any():
         require_order(table, records)
-    _check_doses(table, records, endless)
+    _check_doses(table, records, constant_infusion)
     return records, table.assign(TIME=time, EVID=evid, MDV=(~observed).astype(int))
 
 
@@ -162,10 +173,10 @@ def _event_codes(table: Table) -> Int[np.ndarray, " record"]:
         np.isin(evid, list(_UNSUPPORTED_EVENTS)),
         lambda i: f"EVID is {evid[i]:g}, {_UNSUPPORTED_EVENTS[int(evid[i])]}, which is not supported. {remedy}",
     )
-    return _code(table, "EVID", 4, remedy)
+    return _whole_numbers(table, "EVID", 4, remedy)
 
 
-def _code(
+def _whole_numbers(
     table: Table,
     name: str,
     highest: int,
@@ -188,12 +199,16 @@ def _observed(
     mdv: Int[np.ndarray, " record"],
     has_value: Bool[np.ndarray, " record"],
     *,
-    derived: Bool[np.ndarray, " record"],
+    evid_inferred: Bool[np.ndarray, " record"],
 ) -> tuple[Bool[np.ndarray, " record"], Table]:
+    """The rows that are observations, and the table with notes on the values that are not.
+
+    If no sample has a value, the table is a design, and every sample counts.
+    """
     dv = table.numbers("DV", default=0, rows=False)
     stray = (evid != 0) & (mdv != 1) & (dv != 0)
     table.refuse(
-        stray & (derived | (mdv == 0)),
+        stray & (evid_inferred | (mdv == 0)),
         lambda i: (
             f"DV is {dv[i]:g} on a row that is a dose or another event. Give the observation a row of its own, "
             "above the dose if it was taken first, or set MDV to 1."
@@ -216,7 +231,8 @@ def _observed(
     return observed, table
 
 
-def _check_doses(table: Table, records: Records, endless: Bool[np.ndarray, " record"]) -> None:
+def _check_doses(table: Table, records: Records, constant_infusion: Bool[np.ndarray, " record"]) -> None:
+    """Refuse the combinations of RATE, II, ADDL and SS that describe no dose."""
     rate, interval, additional = records.rate, records.interval, records.additional
     table.refuse(
         (rate < 0) & ~np.isin(rate, (MODELLED_RATE, MODELLED_DURATION)),
@@ -228,14 +244,14 @@ def _check_doses(table: Table, records: Records, endless: Bool[np.ndarray, " rec
         lambda i: f"ADDL is {additional[i]} and II is missing or 0. Give the dosing interval in II.",
     )
     table.refuse(
-        (records.steady > 0) & (interval == 0) & ~endless,
+        (records.steady > 0) & (interval == 0) & ~constant_infusion,
         lambda i: (
             f"SS is {records.steady[i]} and II is missing or 0. Give the dosing interval in II, "
             "or AMT 0 and a RATE for a constant infusion."
         ),
     )
     table.refuse(
-        (rate > 0) & (records.amount == 0) & ~endless,
+        (rate > 0) & (records.amount == 0) & ~constant_infusion,
         lambda i: (
             f"RATE is {rate[i]:g} and AMT is 0. Give the amount infused, "
             "or SS 1 and II 0 for a constant infusion at steady state."

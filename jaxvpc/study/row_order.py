@@ -32,6 +32,7 @@ def restarts(
     An occasion that merely overlaps the end of the one before is more likely out of order, and is no restart.
     """
     occasion = _occasions(table, subject)
+    # The candidates: a later occasion whose TIME does not advance, with no EVID that resets it anyway.
     begins = starts(occasion) & ~starts(subject) & (evid < 3) & (time <= np.roll(time, 1))
     if not begins.any():
         return begins
@@ -49,14 +50,17 @@ def restarts(
     # An occasion without a dose, such as a run-in, starts with its first row.
     start = np.where(np.isnan(first_dose), pd.Series(time).groupby(occasion).transform("min"), first_dose)
     undosed = ~np.isin(subject, subject[dose])
-    again = begins & (time < previous) & (undosed | ((time <= np.roll(start, 1)) & ~np.isnan(first_dose)))
-    washouts = pd.Series(np.cumsum(again))
+    restarted = begins & (time < previous) & (undosed | ((time <= np.roll(start, 1)) & ~np.isnan(first_dose)))
+    # An occasion whose rows lie on both sides of a restart has strayed. That is harmless only without doses.
+    washouts = pd.Series(np.cumsum(restarted))
     strayed = (washouts != washouts.groupby(occasion).transform("first")).to_numpy()
     table.refuse(
         strayed & ~undosed,
-        lambda i: f"OCC {table.text('OCC')[i]} returns after another has started TIME again. Keep its rows together.",
+        lambda i: (
+            f"OCC {table.text('OCC')[i]} returns after another has started TIME again. Keep its rows together."
+        ),
     )
-    return again & ~np.isin(subject, subject[strayed])
+    return restarted & ~np.isin(subject, subject[strayed])
 
 
 def in_time_order(table: Table, ties: Ties | None) -> Table:
@@ -77,16 +81,17 @@ def in_time_order(table: Table, ties: Ties | None) -> Table:
     back = (rows.groupby("occasion")["time"].diff() < 0).to_numpy()
     reset = np.isin(table.numbers("EVID", rows=False), (3, 4)) & rows.duplicated("occasion").to_numpy()
     falls = (rows.groupby(["occasion", "endpoint"])["time"].diff() < 0).to_numpy()
-    spoiled = falls | reset | (back & rows.duplicated(["occasion", "endpoint"]).to_numpy())
+    out_of_order = falls | reset | (back & rows.duplicated(["occasion", "endpoint"]).to_numpy())
     returns = starts(occasion) & rows.duplicated("occasion").to_numpy() & disordered
-    sortable = np.isin(subject, subject[back | returns]) & ~np.isin(subject, subject[spoiled])
+    sortable = np.isin(subject, subject[back | returns]) & ~np.isin(subject, subject[out_of_order])
 
-    position = _positions(table, rows.assign(subject=subject), dose, sortable, ties)
+    position = _tie_breakers(table, rows.assign(subject=subject), dose, sortable, ties)
+    # Time and occasion are 0 for a subject that is not sortable, whose rows so keep their order.
     order = np.lexsort((position, time * sortable, occasion * sortable, subject))
     return table.with_row_note(sortable & (back | returns), "Endpoints merged by TIME, from").take(order)
 
 
-def _positions(
+def _tie_breakers(
     table: Table,
     rows: pd.DataFrame,
     dose: Bool[np.ndarray, " record"],
@@ -101,9 +106,9 @@ def _positions(
     # Only an occasion that restarts TIME, or has a reset, begins with no drug aboard.
     first = ~doses.duplicated("occasion").to_numpy()
     own, when = subject[doses.index], doses["time"].to_numpy()
-    washed = starts(own) | (when <= np.roll(when, 1)) | (table.numbers("EVID", rows=False)[doses.index] == 4)
+    starts_empty = starts(own) | (when <= np.roll(when, 1)) | (table.numbers("EVID", rows=False)[doses.index] == 4)
     steady = table.numbers("SS", rows=False)[doses.index] > 0
-    doses = doses.assign(row=doses.index, later=~(first & washed) | steady)
+    doses = doses.assign(row=doses.index, later=~(first & starts_empty) | steady)
     tied = rows.merge(doses, "left", ["occasion", "time"], suffixes=("", "_dose"))
     doubtful = sortable & (endpoint >= 0) & (tied["list_dose"].notna() & (tied["list"] != tied["list_dose"])).to_numpy()
     if ties is None:
@@ -115,6 +120,8 @@ def _positions(
             ),
         )
     position = np.arange(len(time), dtype=float)
-    if ties is not None:
-        position[doubtful] = tied["row"].to_numpy()[doubtful] - 0.5 if ties == "sample-first" else len(time)
+    if ties == "sample-first":
+        position[doubtful] = tied["row"].to_numpy()[doubtful] - 0.5  # Just before the dose's row.
+    elif ties == "dose-first":
+        position[doubtful] = len(time)  # After every row.
     return position

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 from jaxvpc.errors import StudyError, listing
 from jaxvpc.study.cells import ColumnTexts, DecimalMark
 
 STANDARD = ("ID", "TIME", "DV", "AMT", "EVID", "MDV", "CMT", "RATE", "II", "ADDL", "SS")
+"""NONMEM's event-record columns."""
 RESERVED = (*STANDARD, "DVID", "CENS", "LLOQ", "ULOQ")
 """A column under one of these names always has its meaning."""
 ANSWERS_KEY = "jaxvpc.columns"
@@ -31,20 +32,28 @@ def spelling(label: object) -> str:
     return str(int(label)) if isinstance(label, float) and label.is_integer() else str(label)
 
 
-def starts(labels: np.ndarray) -> Bool[np.ndarray, " record"]:
+def starts(labels: Shaped[np.ndarray, " record"]) -> Bool[np.ndarray, " record"]:
     """Where a run of equal labels begins."""
     return np.r_[True, labels[1:] != labels[:-1]][: len(labels)]
 
 
 @dataclass(frozen=True)
 class Table:
+    """A study's rows, with what is needed to name a row in a message. Its methods return changed copies.
+
+    Where a method takes a ``purpose``, that ends the message about something missing, as in "for the bins".
+    """
+
     frame: pd.DataFrame
     """Numeric and text columns under canonical names, indexed by line number or by the user's own index."""
-    parsed: Mapping[str, np.ndarray]
+    parsed: Mapping[str, Float[np.ndarray, " record"]]
     """For each text column, the numbers among its cells."""
     source: str
+    """What messages call the table, such as the file's name."""
     unit: str
+    """What the index counts: "line" or "row"."""
     notes: tuple[str, ...] = ()
+    """What the user should know of how it was read."""
     answers: Mapping[str, bool] = field(default_factory=dict)
     """For names whose meaning could be in doubt: True if the user has confirmed it, False for a plain covariate."""
 
@@ -57,6 +66,7 @@ class Table:
         return [name for name in self.frame.columns if re.sub(r"[\s._-]", "", name) in names and self.means(name)]
 
     def as_covariates(self, *names: str) -> "Table":
+        """With these columns stripped of any meaning that their names suggest."""
         return replace(self, answers={**self.answers, **dict.fromkeys(names, False)})
 
     def text(self, name: str) -> pd.Series:
@@ -65,32 +75,36 @@ class Table:
         return pd.Series(np.array([*(spelling(cell).strip() for cell in distinct), ""], object)[codes], dtype=object)
 
     def place(self, row: int) -> str:
+        """A row as a message names it, given its position: "study.csv, line 41 (ID 7)"."""
         label = self.frame["ID"].iloc[row]
         subject = "" if pd.isna(label) else f" (ID {label})"
         return f"{self.source}, {self.unit} {self.frame.index[row]}{subject}"
 
     def refuse(self, bad: Bool[np.ndarray, " record"], message: Callable[[int], str]) -> None:
-        """Raise for the first bad row, if there is one."""
+        """Raise a ``StudyError`` for the first bad row, if there is one. ``message`` is given that row's position."""
         if bad.any():
             row, others = int(bad.argmax()), int(bad.sum()) - 1
-            more = f" The same goes for {others:,} more {self.unit}{'s' * (others > 1)}." if others else ""
+            units = f"{self.unit}s" if others > 1 else self.unit
+            more = f" The same goes for {others:,} more {units}." if others else ""
             raise StudyError(f"{self.place(row)}: {message(row)}{more}")
 
     def with_row_note(self, rows: Bool[np.ndarray, " record"], what: str) -> "Table":
-        """Record that something on these rows was not used."""
+        """With a note that says ``what`` was done on these rows and lists them, if there are any."""
         if not rows.any():
             return self
         return replace(self, notes=(*self.notes, f"{what}: {self.unit} {listing(self.frame.index[rows])}"))
 
     def with_note(self, text: str) -> "Table":
-        """Record how the table as a whole was read."""
+        """With a note on how the table as a whole was read."""
         return replace(self, notes=(*self.notes, text))
 
     def take(self, rows: Int[np.ndarray, " kept"]) -> "Table":
+        """The rows at these positions, which keep their line numbers."""
         parsed = {name: values[rows] for name, values in self.parsed.items()}
         return replace(self, frame=self.frame.iloc[rows], parsed=parsed)
 
-    def assign(self, **columns: np.ndarray) -> "Table":
+    def assign(self, **columns: Shaped[np.ndarray, " record"]) -> "Table":
+        """With these columns added or replaced, as they are."""
         parsed = {name: values for name, values in self.parsed.items() if name not in columns}
         return replace(self, frame=self.frame.assign(**columns), parsed=parsed)
 
@@ -103,6 +117,7 @@ class Table:
         return replace(self.assign(**{name: cells.labels()}), parsed={**self.parsed, name: values})
 
     def column(self, name: str, purpose: str) -> pd.Series:
+        """A column that must be there."""
         if canonical(name) not in self.frame:
             raise StudyError(
                 f"{self.source} has no column {name!r}, which is needed {purpose}. "
@@ -119,7 +134,10 @@ class Table:
     def numbers(
         self, name: str, *, default: float = np.nan, rows: Bool[np.ndarray, " record"] | bool = True
     ) -> Float[np.ndarray, " record"]:
-        """A column as numbers, with ``default`` in empty cells. Text on any of ``rows`` is refused."""
+        """A column as numbers, with ``default`` in empty cells, and throughout if there is no such column.
+
+        Text or an infinity is refused on ``rows``. So ``rows=False`` looks at a column without validating it.
+        """
         if name not in self.frame:
             return np.full(len(self.frame), default, float)
         column = self.frame[name]
@@ -168,7 +186,10 @@ def build_table(
     decimal: DecimalMark | None,
     notes: tuple[str, ...] = (),
 ) -> Table:
-    """Name the columns and tell numbers from text."""
+    """Give the columns their canonical and standard names, and tell numbers from text.
+
+    Without ``decimal``, a column is read with the decimal mark that it proves itself, or else that the others prove.
+    """
     # A column that serves as another has no second meaning under its own name.
     answers = raw.attrs.get(ANSWERS_KEY, {}) | {own: False for own in columns.values() if own is not None}
     answers |= {name: own is not None for name, own in columns.items()}
@@ -194,8 +215,8 @@ def build_table(
     return Table(frame, parsed, source, unit, notes, answers)
 
 
-def _identifiers(cells: ColumnTexts, values: Float[np.ndarray, " record"]) -> np.ndarray:
-    """Numbers where that loses nothing; 007, and 1.1 beside 1.10, stay text."""
+def _identifiers(cells: ColumnTexts, values: Float[np.ndarray, " record"]) -> Shaped[np.ndarray, " record"]:
+    """The IDs as numbers where that loses nothing; 007, and 1.1 beside 1.10, stay text."""
     faithful = (
         cells.is_numeric()
         and not cells.text.str.match(r"0\d|\d{16}|.*,|.*\d[+-]").any()
@@ -205,6 +226,7 @@ def _identifiers(cells: ColumnTexts, values: Float[np.ndarray, " record"]) -> np
 
 
 def whole_if_possible(column: pd.Series) -> pd.Series:
+    """A column of floats as integers, if all are whole and exact. Any other is returned as it is."""
     if not pd.api.types.is_float_dtype(column):
         return column
     values = column.to_numpy(float, na_value=np.nan)
@@ -213,6 +235,10 @@ def whole_if_possible(column: pd.Series) -> pd.Series:
 
 
 def _rename(raw: pd.DataFrame, columns: ColumnNames, source: str) -> pd.DataFrame:
+    """Apply ``columns=``, under canonical names, and require ID and TIME.
+
+    A column whose standard name goes to another, or is declined, is kept as NAME_ORIGINAL.
+    """
     names = pd.Index([canonical(name) for name in raw.columns])
     # NONMEM prints a column twice if it is both asked for and appended.
     contents = [

@@ -36,6 +36,7 @@ _WORDS = {
     "CENS": _YES_OR_NO | _BELOW | {"NONE": 0, "LEFT": 1, "RIGHT": -1, "ALQ": -1},
     **{name: _YES_OR_NO | {name: 1} | (_BELOW if side < 0 else {}) for name, side in FLAG_COLUMNS.items()},
 }
+"""For each column of codes, the words that may stand for them."""
 
 
 def with_standard_names(table: Table, *, measured: bool) -> tuple[Table, dict[str, str]]:
@@ -50,7 +51,9 @@ def with_standard_names(table: Table, *, measured: bool) -> tuple[Table, dict[st
         table = table.as_covariates(*found)
         if standard == "DV" and (not measured or {"PRED", "IPRED"} & set(table.frame)):
             continue
-        if standard in table.frame or not found or (standard == "DVID" and not _adds_endpoints(table, found[0])):
+        if standard in table.frame or not found:
+            continue
+        if standard == "DVID" and not _adds_endpoints(table, found[0]):
             continue
         if len(found) > 1:
             raise StudyError(
@@ -67,6 +70,7 @@ def with_standard_names(table: Table, *, measured: bool) -> tuple[Table, dict[st
 
 
 def _renamed(table: Table, own: str, standard: str, *, keep: bool) -> Table:
+    """With the column ``own`` under its standard name, and with ``keep`` under its own too."""
     frame = table.frame.assign(**{standard: table.frame[own]}) if keep else table.frame.rename(columns={own: standard})
     parsed = {**table.parsed, standard: table.parsed[own]} if own in table.parsed else table.parsed
     return replace(table, frame=frame, parsed={name: x for name, x in parsed.items() if name in frame})
@@ -103,7 +107,7 @@ def _adds_endpoints(table: Table, name: str) -> bool:
 
 
 def _with_words_as_numbers(table: Table) -> Table:
-    """The cells keep their words, and any other text is refused where the column is read."""
+    """Read words such as YES or DOSE as their codes. The cells keep them, and other text is refused when it is read."""
     parsed = dict(table.parsed)
     for name in _WORDS.keys() & parsed.keys():
         meant = table.text(name).str.upper().map(_WORDS[name]).to_numpy(float)
@@ -112,6 +116,7 @@ def _with_words_as_numbers(table: Table) -> Table:
 
 
 def _without_ignored_lines(table: Table) -> Table:
+    """Drop the rows that Monolix's column IGNORED LINE marks."""
     for name in table.spelled_as("IGNOREDLINE"):
         words = table.text(name).str.upper().map(_YES_OR_NO).to_numpy(float)
         ignored = np.where(np.isnan(words), table.numbers(name, default=0, rows=np.isnan(words)), words) != 0

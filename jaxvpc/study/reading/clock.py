@@ -12,16 +12,18 @@ from jaxvpc.study.table import Table, starts
 DateOrder = Literal["dmy", "mdy", "ymd"]
 _ORDERED_DATES = {"DAT1": "dmy", "DAT2": "ymd", "DAT3": "ydm"}
 """In NONMEM and Monolix, the name of the column tells the order."""
+# A date's fields are a, b and c as written, since which of them is the day is decided later.
 _DATE = r"(?P<a>\d{1,5})(?:[-/. ](?P<b>\d{1,2}|[A-Z]{3})(?:[-/. ](?P<c>\d{1,4}))?)?"
 _CLOCK = r"(?P<hour>\d{1,5}):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d(?:\.\d+)?))? ?(?P<half>[AP]M)?"
-_ZONE = r" ?(?:Z|UTC|(?P<east>[+-]\d\d):?(?P<more>\d\d))?"
-_MONTHS = {name: str(i) for i, name in enumerate(("JAN FEB MAR APR MAY JUN JUL AUG SEP OCT NOV DEC").split(" "), 1)}  # noqa: SIM905
+_ZONE = r" ?(?:Z|UTC|(?P<zone_hour>[+-]\d\d):?(?P<zone_minute>\d\d))?"
+_MONTH_NAMES = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
+_MONTHS = {name: str(number) for number, name in enumerate(_MONTH_NAMES, 1)}
 
 
 def with_elapsed_time(table: Table, order: DateOrder | None) -> Table:
     """The table, with TIME converted if it holds clock times or dates."""
     date = next((name for name in ("DATE", *_ORDERED_DATES, "DAY") if table.means(name)), None)
-    clocked = "TIME" in table.parsed and _text(table, "TIME").str.match(r"\d+:\d|\d+[-/.]\w+[-/.]\d").any()
+    clocked = "TIME" in table.parsed and _upper_text(table, "TIME").str.match(r"\d+:\d|\d+[-/.]\w+[-/.]\d").any()
     if not clocked and not _holds_hours_of_the_day(table, date):
         return table
     hours = elapsed_hours(table, date, order or _ORDERED_DATES.get(date or ""), mixed=not clocked)
@@ -51,33 +53,40 @@ def _holds_hours_of_the_day(table: Table, date: str | None) -> bool:
     return bool(table.answers.get(date))
 
 
-def _text(table: Table, name: str) -> pd.Series:
+def _upper_text(table: Table, name: str) -> pd.Series:
     return table.frame[name].astype(object).fillna("").astype(str).str.strip().str.upper().reset_index(drop=True)
 
 
 def elapsed_hours(
     table: Table, date: str | None, order: str | None, *, mixed: bool = False
 ) -> Float[np.ndarray, " record"]:
-    """With ``mixed``, a plain number among clock times is hours, as in NONMEM. Otherwise 1.30 might mean 1:30."""
-    text = _text(table, "TIME")
+    """Hours since each subject's first record, from TIME and the column ``date``, whose fields are in ``order``.
+
+    With ``mixed``, a plain number among clock times is hours, as in NONMEM. Otherwise it is refused: 1.30 may be 1:30.
+    """
+    text = _upper_text(table, "TIME")
     parts = text.str.extract(rf"^(?:(?=\d+[-/.]\w+[-/.]){_DATE}[T ]*)?(?:{_CLOCK}{_ZONE})?$")
     dated, clocked = parts["a"].notna().to_numpy(), parts["hour"].notna().to_numpy()
-    plain = pd.to_numeric(text, errors="coerce").to_numpy(float) * (1 if mixed else np.nan)
+    plain = pd.to_numeric(text, errors="coerce").to_numpy(float) if mixed else np.full(len(text), np.nan)
     table.refuse(
         (dated != dated[0]) | (~dated & ~clocked & np.isnan(plain)),
         lambda i: f"TIME is {text[i]!r}, among clock times. Write all as 08:30, or all as 2024-01-31 08:30.",
     )
-    hour, minute, second, east, more = (
-        parts[name].astype(float).fillna(0) for name in ("hour", "minute", "second", "east", "more")
+    hour, minute, second, zone_hour, zone_minute = (
+        parts[name].astype(float).fillna(0) for name in ("hour", "minute", "second", "zone_hour", "zone_minute")
     )
     hour = hour.mask(parts["half"].notna(), hour % 12 + 12 * (parts["half"] == "PM"))
-    offset = east + more / 60 * np.where(parts["east"].fillna("").astype(str).str.startswith("-"), -1, 1)
+    offset = zone_hour + zone_minute / 60 * np.where(
+        parts["zone_hour"].fillna("").astype(str).str.startswith("-"), -1, 1
+    )
     hours = np.where(dated | clocked, hour + minute / 60 + second / 3600 - offset, plain)
     first = starts(table.frame["ID"].to_numpy())
     days = np.zeros(len(hours))
-    if dated[0] or date is not None:
-        written = text if dated[0] else _text(table, str(date)).str.replace(r"[ T]00:00(:00)?$", "", regex=True)
-        days = _days(table, written, parts if dated[0] else written.str.extract(f"^{_DATE}$"), order)
+    if dated[0]:
+        days = _days(table, text, parts, order)
+    elif date is not None:
+        written = _upper_text(table, date).str.replace(r"[ T]00:00(:00)?$", "", regex=True)
+        days = _days(table, written, written.str.extract(f"^{_DATE}$"), order)
     else:
         table.refuse(
             (hours < np.roll(hours, 1)) & ~first & (table.numbers("EVID", default=0, rows=False) < 3),
@@ -88,14 +97,13 @@ def elapsed_hours(
 
 
 def _days(table: Table, text: pd.Series, parts: pd.DataFrame, order: str | None) -> Float[np.ndarray, " record"]:
+    """Each date as a number of days. Several orders may fit, if all give the same spans within every subject."""
     fields = parts[["a", "b", "c"]].replace(_MONTHS).apply(pd.to_numeric, errors="coerce").astype(float)
     if parts["b"].isna().all():
         readings = {"days": fields["a"].to_numpy()}
     else:
-        named, full = parts["b"].isin(_MONTHS).any(), (fields["a"] > 31).any()
-        orders = [order] if order else ["ymd"] if full else ["dmy"] if named else ["dmy", "mdy"]
-        orders += ["ymd"] * (not order and not full and not (fields["c"] > 31).any())
-        readings = {one: _ordinal(fields, one) for one in orders}
+        orders = [order] if order else _possible_orders(fields, months_named=bool(parts["b"].isin(_MONTHS).any()))
+        readings = {one: _day_numbers(fields, one) for one in orders}
     whole = {one: days for one, days in readings.items() if not np.isnan(days).any()}
     if not whole:
         best = min(readings.values(), key=lambda days: np.isnan(days).sum())
@@ -113,7 +121,16 @@ def _days(table: Table, text: pd.Series, parts: pd.DataFrame, order: str | None)
     return found[0]
 
 
-def _ordinal(fields: pd.DataFrame, order: str) -> Float[np.ndarray, " record"]:
+def _possible_orders(fields: pd.DataFrame, *, months_named: bool) -> list[str]:
+    """The orders that the dates leave open. A field above 31 is the year, and a month's name stands in the middle."""
+    if (fields["a"] > 31).any():
+        return ["ymd"]
+    year_last = ["dmy"] if months_named else ["dmy", "mdy"]
+    return year_last if (fields["c"] > 31).any() else [*year_last, "ymd"]
+
+
+def _day_numbers(fields: pd.DataFrame, order: str) -> Float[np.ndarray, " record"]:
+    """Days since 1970, or NaN where the fields are no date in this order. Dates without a year are in a common year."""
     if fields["c"].isna().all():
         fields, order = fields.assign(c=2001.0), order.replace("y", "") + "y"
     year, month, day = (fields.iloc[:, order.index(letter)] for letter in "ymd")

@@ -11,9 +11,11 @@ from jaxtyping import Bool, Float, Int
 from jaxvpc.study.records import MODELLED_DURATION, MODELLED_RATE
 from jaxvpc.study.table import Table
 
+# The digit for the kind. With the last two sets, the model gives the rate or the duration.
 _BOLUS, _BY_RATE, _BY_DURATION = 0, 1, 2
 _MODELLED = {9: MODELLED_RATE, 8: MODELLED_DURATION}
 _MODELLED_ENDS = (6, 7)
+# The last two digits: an ordinary dose, or a steady state with its value of SS.
 _PLAIN, _STEADY = 1, {10: 1, 20: 2}
 _REMEDY = "Write the dose with EVID 1, and its CMT, RATE and SS."
 
@@ -26,10 +28,10 @@ def with_plain_evid(table: Table) -> Table:
         return table
     code = np.where(compound, evid, 0).astype(int)
     compartment, kind, last = code // 100_000 * 100 + code // 100 % 100, code // 10_000 % 10, code % 100
-    timed = np.isin(kind, (_BY_RATE, _BY_DURATION))
+    infusion = np.isin(kind, (_BY_RATE, _BY_DURATION))
     known = np.isin(kind, (_BOLUS, *_MODELLED, *_MODELLED_ENDS)) & np.isin(last, (_PLAIN, *_STEADY))
     table.refuse(
-        compound & ~((known | (timed & (last == _PLAIN))) & (compartment > 0)),
+        compound & ~((known | (infusion & (last == _PLAIN))) & (compartment > 0)),
         lambda i: f"EVID is {code[i]}, which is none of the codes of rxode2 that are read here. {_REMEDY}",
     )
     amount = table.complete("AMT", "for a dose", rows=compound)
@@ -38,16 +40,16 @@ def with_plain_evid(table: Table) -> Table:
     for name, meant in (("CMT", compartment), ("SS", steady), ("RATE", modelled)):
         _require_agreement(table, name, meant, code)
 
-    length = _infusion_lengths(table, timed, code, amount)
-    ends = np.isin(kind, _MODELLED_ENDS) | (timed & (amount < 0))
+    length = _infusion_lengths(table, infusion, code, amount)
+    ends = np.isin(kind, _MODELLED_ENDS) | (infusion & (amount < 0))
     dose = compound & ~ends
-    # On an infusion's rows, AMT holds the rate.
+    # For each column, the rows that change and their new values. On an infusion's rows, AMT holds the rate.
     changes = {
         "EVID": (compound, np.where(ends, 2, 1)),
-        "AMT": (compound, np.where(ends, 0, np.where(timed, amount * length, amount))),
+        "AMT": (compound, np.where(ends, 0, np.where(infusion, amount * length, amount))),
         "CMT": (dose, compartment),
         "SS": (steady > 0, steady * dose),
-        "RATE": ((kind == _BY_RATE) | (modelled != 0), np.where(timed, amount, modelled) * dose),
+        "RATE": ((kind == _BY_RATE) | (modelled != 0), np.where(infusion, amount, modelled) * dose),
         "TINF": (kind == _BY_DURATION, length),
         "ADDL": (ends & ("ADDL" in table.frame), np.zeros(len(code))),
     }
@@ -61,6 +63,7 @@ def with_plain_evid(table: Table) -> Table:
 def _require_agreement(
     table: Table, name: str, meant: Int[np.ndarray, " record"], code: Int[np.ndarray, " record"]
 ) -> None:
+    """Refuse a column that is filled beside a compound code, and says otherwise."""
     written = table.numbers(name, default=0, rows=code > 0)
     table.refuse(
         (code > 0) & (written != 0) & (written != meant),
@@ -70,13 +73,13 @@ def _require_agreement(
 
 def _infusion_lengths(
     table: Table,
-    timed: Bool[np.ndarray, " record"],
+    infusion: Bool[np.ndarray, " record"],
     code: Int[np.ndarray, " record"],
     rate: Float[np.ndarray, " record"],
 ) -> Float[np.ndarray, " record"]:
     """On each row that starts an infusion, the time until the row that takes its rate away again."""
     length = np.zeros(len(code))
-    if not timed.any():
+    if not infusion.any():
         return length
     rows = pd.DataFrame(
         {
@@ -88,16 +91,17 @@ def _infusion_lengths(
             "additional": table.numbers("ADDL", default=0),
         }
     )
+    # Among rows that are otherwise alike, the nth that starts an infusion pairs with the nth that ends one.
     rows["number"] = rows.groupby([*rows.columns, rate > 0], dropna=False).cumcount()
     keys = list(rows.columns)
     rows["row"] = np.arange(len(code))
-    pairs = rows[timed & (rate > 0)].merge(rows[timed & (rate < 0)], on=keys)
+    pairs = rows[infusion & (rate > 0)].merge(rows[infusion & (rate < 0)], on=keys)
     first, last = pairs["row_x"].to_numpy(), pairs["row_y"].to_numpy()
     time = table.complete("TIME", "on every row")
     length[first] = time[last] - time[first]
     paired = np.isin(rows["row"], np.r_[first[length[first] > 0], last[length[first] > 0]])
     table.refuse(
-        timed & (rate != 0) & ~paired,
+        infusion & (rate != 0) & ~paired,
         lambda i: (
             f"EVID is {code[i]}, so AMT {rate[i]:g} is a rate that is switched {'on' if rate[i] > 0 else 'off'}, and "
             f"no {'later' if rate[i] > 0 else 'earlier'} row of the same kind has AMT {-rate[i]:g}. {_REMEDY}"

@@ -52,6 +52,7 @@ def unpack(path: Path) -> tuple[bytes, str]:
 
 
 def _only_file(names: list[str], archive: Path) -> str:
+    """The name of an archive's one file. Any other number is refused."""
     # macOS adds a hidden companion for each file that it packs.
     names = [name for name in names if not PurePosixPath(name).name.startswith(".")]
     if len(names) != 1:

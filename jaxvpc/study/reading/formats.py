@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 
 class RawTable(NamedTuple):
+    """A source's cells under its own column names, before any is given a meaning."""
+
     cells: pd.DataFrame
     source: str
     unit: str
@@ -38,7 +40,7 @@ def _read_sas(file: io.BytesIO, suffix: str, encoding: str | None) -> pd.DataFra
 
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls")
-_DATA_SETS: dict[str, Callable[[io.BytesIO, str, str | None], pd.DataFrame]] = {
+_BINARY_READERS: dict[str, Callable[[io.BytesIO, str, str | None], pd.DataFrame]] = {
     ".parquet": lambda file, *_: pd.read_parquet(file, engine="pyarrow"),
     ".pq": lambda file, *_: pd.read_parquet(file, engine="pyarrow"),
     ".feather": lambda file, *_: pd.read_feather(file),
@@ -60,33 +62,37 @@ def read_file(
         return _read_workbook(data, path.name, keys, comments, sheet)
     if sheet is not None:
         raise StudyError(f"sheet= goes with an Excel workbook, and {path.name} is none.")
-    if suffix in _DATA_SETS:
+    if suffix in _BINARY_READERS:
         frame = with_index_as_columns(
-            _parsed(lambda: _DATA_SETS[suffix](io.BytesIO(data), suffix, encoding), path.name)
+            _refusing_damage(lambda: _BINARY_READERS[suffix](io.BytesIO(data), suffix, encoding), path.name)
         )
         return RawTable(in_double_precision(frame).set_axis(pd.RangeIndex(1, len(frame) + 1)), path.name, "row")
     text = decode(data, path.name, encoding)
     if "\0" in text[:4096]:
         raise StudyError(
-            f"{path.name} is not text, and is not named as one of {listing([*_WORKBOOKS, *_DATA_SETS], 20)}. "
+            f"{path.name} is not text, and is not named as one of {listing([*_WORKBOOKS, *_BINARY_READERS], 20)}. "
             'For UTF-16 with no byte-order mark, pass encoding="utf-16-le".'
         )
-    cells, notes = read_cells(_composed(text), path.name, keys=keys, comments=comments, plain=plain)
+    cells, notes = read_cells(_with_composed_accents(text), path.name, keys=keys, comments=comments, plain=plain)
     return RawTable(cells, path.name, "line", notes)
 
 
-def _composed(text: str) -> str:
+def _with_composed_accents(text: str) -> str:
     """macOS may store an accent apart from its letter, and a typed label would then not match."""
     return unicodedata.normalize("NFC", text)
 
 
 def with_index_as_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    """With the named levels of the index, which may be ID and TIME, among the columns."""
     named = [level for level in frame.index.names if level is not None and level not in frame.columns]
     return frame.reset_index(named) if named else frame
 
 
 def in_double_precision(frame: pd.DataFrame) -> pd.DataFrame:
-    """0.7 in single precision is 0.69999999, which lies below a limit of 0.7. Its shortest spelling does not."""
+    """With float32 columns as the float64 of their shortest spelling.
+
+    A plain cast would turn 0.7 into 0.69999999, which lies below a limit of 0.7.
+    """
     frame = frame.copy(deep=False)
     for place, dtype in enumerate(frame.dtypes):
         if getattr(dtype, "numpy_dtype", dtype) == np.float32:
@@ -95,7 +101,7 @@ def in_double_precision(frame: pd.DataFrame) -> pd.DataFrame:
     return frame
 
 
-def _parsed(parse: Callable[[], T], source: str) -> T:
+def _refusing_damage(parse: Callable[[], T], source: str) -> T:
     """What a library makes of a file. Each has errors of its own for damage, and they share no base class."""
     try:
         return parse()
@@ -110,13 +116,14 @@ def _parsed(parse: Callable[[], T], source: str) -> T:
 def _read_workbook(
     data: bytes, source: str, keys: tuple[str, str], comments: str | None, sheet: str | None
 ) -> RawTable:
+    """The table on the named sheet, or else on the only sheet that has a header with ``keys``."""
     with warnings.catch_warnings():
         # These are about styles and drop-down lists.
         warnings.filterwarnings("ignore", module="openpyxl")
-        book = _parsed(lambda: pd.ExcelFile(io.BytesIO(data)), source)
+        book = _refusing_damage(lambda: pd.ExcelFile(io.BytesIO(data)), source)
 
         def grid(name: str, rows: int | None = None) -> pd.DataFrame:
-            cells = _parsed(
+            cells = _refusing_damage(
                 lambda: pd.read_excel(book, name, header=None, dtype=object, na_filter=False, nrows=rows), source
             )
             # An empty cell is "" here, and only an error such as #DIV/0! is NaN.
@@ -124,7 +131,7 @@ def _read_workbook(
 
         names = [str(name) for name in book.sheet_names]
         if sheet is None:
-            tables = [name for name in names if has_header(_as_text(grid(name, HEADER_SEARCH_LINES)), keys)]
+            tables = [name for name in names if has_header(_as_lines(grid(name, HEADER_SEARCH_LINES)), keys)]
             if len(tables) > 1:
                 raise StudyError(f"{source} has a table on the sheets {listing(tables)}. Choose one with sheet=.")
             sheet = (tables or names)[0]
@@ -136,7 +143,7 @@ def _read_workbook(
 
     # Titles, comments and the header are found as in a text file. The cells are then taken from the sheet itself, where
     # a number is in no doubt about its decimal mark.
-    cells, notes = read_cells(_as_text(typed), place, keys=keys, comments=comments)
+    cells, notes = read_cells(_as_lines(typed), place, keys=keys, comments=comments)
     typed = typed.iloc[cells.index - 1, : cells.shape[1]].set_axis(cells.index).set_axis(cells.columns, axis="columns")
     return RawTable(typed, place, "row", notes)
 
@@ -144,7 +151,7 @@ def _read_workbook(
 def _require_saved_values(data: bytes, source: str, sheet: str, saved: pd.DataFrame) -> None:
     """A program that writes formulas need not work them out, and their cells would then pass for empty."""
     formulas = {"data_only": False}
-    written = _parsed(
+    written = _refusing_damage(
         lambda: pd.read_excel(io.BytesIO(data), sheet, header=None, dtype=object, engine_kwargs=formulas), source
     )
     formula = written.map(lambda cell: isinstance(cell, str) and cell.startswith("=")).to_numpy(bool)
@@ -161,10 +168,10 @@ def _as_shown(cell: object) -> object:
         minutes, seconds = divmod(round(cell.total_seconds()), 60)
         return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
     if isinstance(cell, str):
-        return _composed(cell)
+        return _with_composed_accents(cell)
     return int(cell) if isinstance(cell, bool) else cell
 
 
-def _as_text(grid: pd.DataFrame) -> str:
+def _as_lines(grid: pd.DataFrame) -> str:
     """One line for each row."""
     return grid.map(lambda cell: " ".join(str(cell).split())).to_csv(header=False, index=False, lineterminator="\n")

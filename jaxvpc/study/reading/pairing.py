@@ -14,13 +14,17 @@ from jaxvpc.study.reading.subjects import refuse_summary_rows
 from jaxvpc.study.table import Table
 
 VALUES = ("DV", "PRED", "IPRED", "RES", "IRES", "IWRES", "CWRES")
+"""The columns that are carried into the joined table."""
 OTHER_KEYS = ("OCC", "DVID", "CMT")
+"""What names a record besides ID and TIME, where the tables have it."""
 PRINTED_TIME = 5e-5
 """NONMEM prints five significant digits."""
 
 
 @dataclass(frozen=True)
 class Paired:
+    """Observations and predictions from several tables, joined into one."""
+
     records: pd.DataFrame
     """The keys, CENS, and whichever of ``VALUES`` the tables have, sorted by key."""
     unmatched: pd.DataFrame
@@ -29,6 +33,7 @@ class Paired:
 
 
 def pair(tables: Sequence[Table], *, lloq: Limit, uloq: Limit) -> Paired:
+    """Join the tables' observation rows. DV and its censoring come from the first table that has a DV."""
     for name in ("DV", "PRED", "IPRED"):
         if not any(name in table.frame for table in tables):
             raise StudyError(f'No table has a column {name}. If another serves, pass columns={{"{name}": "its name"}}.')
@@ -54,6 +59,7 @@ def pair(tables: Sequence[Table], *, lloq: Limit, uloq: Limit) -> Paired:
 
 
 def name_keys(rows: pd.DataFrame) -> str:
+    """The first few of these rows for a message, as in "(ID 7, TIME 24)"."""
     keys = rows[[name for name in ("ID", *OTHER_KEYS, "TIME") if name in rows]].drop_duplicates()
     named = (
         ", ".join(
@@ -64,7 +70,18 @@ def name_keys(rows: pd.DataFrame) -> str:
     return listing(f"({key})" for key in named)
 
 
+def with_comparable_labels(
+    first: pd.DataFrame, second: pd.DataFrame, names: Sequence[str]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Both tables, with each of these columns as text unless it is numeric in both."""
+    for name in names:
+        if not all(pd.api.types.is_numeric_dtype(table[name]) for table in (first, second)):
+            first, second = first.astype({name: str}), second.astype({name: str})
+    return first, second
+
+
 def _observation_rows(table: Table) -> Table:
+    """Without doses and other events, which NONMEM's tables may show by nothing but zeros."""
     refuse_summary_rows(table)
     other = np.any([table.numbers(name, default=0) != 0 for name in ("EVID", "MDV", "AMT")], axis=0)
     if table.frame.filter(["EVID", "MDV", "AMT"]).isna().all(axis=None):
@@ -72,9 +89,9 @@ def _observation_rows(table: Table) -> Table:
         if "RES" in table.frame:
             other = zero & (table.numbers("RES") == 0)
             table = table.with_row_note(other, "Taken for doses and other events, as DV and RES are both 0")
-        else:
+        elif "PRED" in table.frame or "IPRED" in table.frame:
             table.refuse(
-                zero & np.isin(["PRED", "IPRED"], table.frame.columns).any(),
+                zero,
                 lambda _: "DV is 0, which could mark a dose row. Add MDV: 1 on dose rows, and 0 on observations.",
             )
     if other.all():
@@ -83,6 +100,7 @@ def _observation_rows(table: Table) -> Table:
 
 
 def _keyed(table: Table, values: Sequence[str]) -> pd.DataFrame:
+    """The key columns, which must be filled, and whichever of ``values`` the table has, as numbers."""
     frame = table.frame
     keys = [name for name in ("ID", *OTHER_KEYS) if name in frame and not (name == "CMT" and "DVID" in frame)]
     for name in keys:
@@ -92,10 +110,12 @@ def _keyed(table: Table, values: Sequence[str]) -> pd.DataFrame:
 
 
 def _join(records: pd.DataFrame, other: pd.DataFrame, own: str, source: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The records that both tables have, with the columns of both; and the keys that only one has.
+
+    ``own`` and ``source`` are the two tables' names. A value that both have must agree to its printed precision.
+    """
     labels = [name for name in ("ID", *OTHER_KEYS) if name in records and name in other]
-    for name in labels:
-        if not all(pd.api.types.is_numeric_dtype(table[name]) for table in (records, other)):
-            records, other = (table.astype({name: str}) for table in (records, other))
+    records, other = with_comparable_labels(records, other, labels)
     other = other.assign(TIME=_nearest_times(other, records, labels))
     keys, values = [*labels, "TIME"], [name for name in VALUES if name in other]
 

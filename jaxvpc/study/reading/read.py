@@ -1,4 +1,9 @@
-"""From a file or a DataFrame to a ``Study``."""
+"""From a file or a DataFrame to a ``Study``.
+
+The stages are: bytes to cells (``formats``), cells to a ``Table`` of numbers and text (``build_table``), other tools'
+conventions to NONMEM's (``aliases``, ``clock``, ``compound_evid``, ``dose_columns``), and validation (``records``,
+``censoring``).
+"""
 
 import os
 import re
@@ -60,6 +65,9 @@ def read_study(
         encoding: The encoding of text that is neither Unicode nor Western Windows text.
         sheet: The sheet's name, for a workbook that holds several tables.
 
+    Returns:
+        The study. Its ``notes`` say what the source held that was not used.
+
     Raises:
         StudyError: For any row that cannot be used as written, with its line, ID, value and remedy.
     """
@@ -68,7 +76,7 @@ def read_study(
     require_choice("ties", ties, (None, *get_args(Ties)))
     if isinstance(source, pd.DataFrame):
         source = in_double_precision(source)
-    table = _read_cells(source, columns, decimal=decimal, comments=comments, encoding=encoding, sheet=sheet)
+    table = _table_from(source, columns, decimal=decimal, comments=comments, encoding=encoding, sheet=sheet)
     table = table.as_covariates(*(canonical(name) for name in (lloq, uloq) if isinstance(name, str)))
     table, aliases = with_standard_names(drop_commented(table), measured=True)
     try:
@@ -94,6 +102,7 @@ def study_from(table: Table, repeated_ids: RepeatedIds, *, lloq: Limit = None, u
 
 
 def _validated(table: Table, lloq: Limit, uloq: Limit) -> Study:
+    """The last stage, which all sources share: from a table in standard columns and in order, to a study."""
     flags = read_flags(table)
     records, table = read_records(table, has_value(table, flags))
     table = check_intervals(table, flags, records.observed)
@@ -106,7 +115,8 @@ def _validated(table: Table, lloq: Limit, uloq: Limit) -> Study:
     )
     table = table.with_row_note((flags.side != 0) & (records.evid == 2), "Censored, and left out by EVID 2")
     events = expand_doses(records, table)
-    derived = dict(zip(("TAD", "DOSE_NUMBER"), dose_history(records, events), strict=True))
+    time_after_dose, dose_number = dose_history(records, events)
+    derived = {"TAD": time_after_dose, "DOSE_NUMBER": dose_number}
     table = table.assign(**{name: values for name, values in derived.items() if name not in table.frame})
     return Study(Design(table, records, events, limits, inferred), dv, censored)
 
@@ -125,16 +135,28 @@ def read_table(
 ) -> Table:
     """A table of another tool's predictions or simulations, under the standard names.
 
+    The arguments that are not listed are those of ``read_study``.
+
     Args:
+        name: What messages call a DataFrame.
         partial: It is one of several tables that share ``columns``, and may lack some of them.
         numbered: The IDs are known to be plain numbers, which lets a large table be read faster.
     """
-    options = {"comments": comments, "encoding": encoding, "sheet": sheet}
-    table = _read_cells(source, columns, name=name, partial=partial, numbered=numbered, decimal=decimal, **options)
+    table = _table_from(
+        source,
+        columns,
+        name=name,
+        partial=partial,
+        numbered=numbered,
+        decimal=decimal,
+        comments=comments,
+        encoding=encoding,
+        sheet=sheet,
+    )
     return with_standard_names(drop_commented(table), measured=False)[0]
 
 
-def _read_cells(
+def _table_from(
     source: TableSource,
     given: ColumnNames | None,
     *,
@@ -146,6 +168,7 @@ def _read_cells(
     encoding: str | None,
     sheet: str | None,
 ) -> Table:
+    """A source's cells as numbers and text, under the names that ``given`` maps. The options are ``read_table``'s."""
     require_choice("decimal", decimal, (None, *get_args(DecimalMark)))
     columns = {canonical(standard): None if own is None else canonical(own) for standard, own in (given or {}).items()}
     keys = columns.get("ID") or "ID", columns.get("TIME") or "TIME"
@@ -160,6 +183,7 @@ def _read_cells(
     if partial:
         columns = {standard: own for standard, own in columns.items() if (own or standard) in names}
     table = build_table(raw.cells, source=raw.source, unit=raw.unit, columns=columns, decimal=decimal, notes=raw.notes)
+    # columns={"ID": "ID"} is how the user says that the IDs are exact as written.
     if columns.get("ID") != "ID":
         refuse_rounded_ids(table, raw.cells.iloc[:, names.index(keys[0])])
     return table

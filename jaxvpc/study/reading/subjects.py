@@ -18,6 +18,7 @@ _FIXED_DIGITS = r"\d[.,](?:\d+[ED]|\d*0e|\d{4,}e)\+?\d{1,3}"
 
 
 def refuse_summary_rows(table: Table) -> None:
+    """Refuse a row whose ID is a word such as "Total", which would otherwise pass for a subject."""
     labels = table.frame["ID"]
     if not pd.api.types.is_numeric_dtype(labels):
         distinct = pd.Series(labels.dropna().unique(), dtype=object)
@@ -33,9 +34,7 @@ def refuse_rounded_ids(table: Table, written: pd.Series) -> None:
         return
     distinct = pd.Series(written.unique(), dtype=object)
     scientific = distinct[distinct.astype(str).str.strip().str.fullmatch(_FIXED_DIGITS)]
-    rounded = [
-        text for text in scientific if int(Decimal(str(text).translate(str.maketrans(",D", ".E"))).as_tuple()[2]) > 0
-    ]
+    rounded = [text for text in scientific if _lacks_last_digits(str(text))]
     table.refuse(
         written.isin(rounded).to_numpy(),
         lambda i: (
@@ -44,6 +43,11 @@ def refuse_rounded_ids(table: Table, written: pd.Series) -> None:
             'pass columns={"ID": "ID"}.'
         ),
     )
+
+
+def _lacks_last_digits(scientific: str) -> bool:
+    """Whether the last digit that is printed stands for tens or more."""
+    return int(Decimal(scientific.translate(str.maketrans(",D", ".E"))).as_tuple().exponent) > 0
 
 
 def group_subjects(table: Table, repeated_ids: RepeatedIds) -> Table:
@@ -58,6 +62,7 @@ def group_subjects(table: Table, repeated_ids: RepeatedIds) -> Table:
         return table
     if repeated_ids == "merge":
         return table.take(np.argsort(codes, kind="stable"))
+    # Which run of its ID's rows each row is in, from 1.
     visit = pd.Series(starts(codes)).groupby(codes).cumsum().to_numpy()
     if repeated_ids == "separate":
         suffix = np.where(visit > 1, " (" + visit.astype(str).astype(object) + ")", "")

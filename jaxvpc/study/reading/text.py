@@ -30,26 +30,29 @@ def read_cells(
     position, delimiter, names = _find_header(lines[:HEADER_SEARCH_LINES], keys, source)
     skipped = [number for number, line in enumerate(lines[:position], 1) if line.strip(" \t,;")]
 
+    # Comments go, and so do the banner and the header that NONMEM repeats for each table in a file.
     marks = [_HASH_COMMENT] if comments is None else [rf'[ \t"]*{re.escape(mark)}' for mark in comments]
     repeated = r"[ \t]*" + r"[ \t]+".join(map(re.escape, lines[position].split())) + r"[ \t]*$"
     pattern = re.compile(rf"^(?:{'|'.join([*marks, 'TABLE NO[.]', repeated])}).*", re.MULTILINE)
     body = "\n".join(lines[position + 1 :])
     number, seen = position + 2, 0
     for match in pattern.finditer(body):
-        number, seen = number + body.count("\n", seen, match.start()), match.start()
+        number += body.count("\n", seen, match.start())
+        seen = match.start()
         skipped.append(number)
 
+    # The lines are emptied and not removed, so that the others keep their numbers.
     body = pattern.sub("", body) if skipped and skipped[-1] > position else body
-    cells = _numbers(body, delimiter, names, keys, position + 2) if plain else None
+    cells = _as_numbers(body, delimiter, names, keys, position + 2) if plain else None
     if cells is None:
-        cells, commented = _text(body, delimiter, names, keys, position + 2, comments, source)
+        cells, commented = _as_written(body, delimiter, names, keys, position + 2, comments, source)
         skipped += commented
     cells.columns = pd.Index([name or f"COLUMN_{i}" for i, name in enumerate(names, 1)])
     notes = (f"Titles and comments skipped: line {listing(sorted(skipped))}",) if skipped else ()
     return cells, notes
 
 
-def _numbers(
+def _as_numbers(
     body: str, delimiter: str, names: list[str], keys: tuple[str, str], first_line: int
 ) -> pd.DataFrame | None:
     """The table as pandas reads it, if every line is whole and its keys and its first cell are plain numbers."""
@@ -74,7 +77,7 @@ def _numbers(
     return cells.set_axis(first_line + lines) if numeric else None
 
 
-def _text(
+def _as_written(
     body: str,
     delimiter: str,
     names: list[str],
@@ -107,6 +110,7 @@ def _single_spaced(text: str) -> str:
 
 
 def has_header(text: str, keys: Collection[str]) -> bool:
+    """Whether one of the first lines names all of ``keys``."""
     return _best_header(text.split("\n", HEADER_SEARCH_LINES)[:HEADER_SEARCH_LINES], keys) is not None
 
 
@@ -123,12 +127,14 @@ def _best_header(lines: list[str], keys: Collection[str]) -> tuple[int, str, lis
                 while not names[-1]:
                     names.pop()
                 known = len({*STANDARD, *keys}.intersection(names))
+                # Three standard names beat fewer. Then a line without a comment mark wins, and then the most names.
                 candidates.append(((min(known, 3), bare == line, known), (position, delimiter, names)))
                 break
     return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
 
 
 def _find_header(lines: list[str], keys: Collection[str], source: str) -> tuple[int, str, list[str]]:
+    """As ``_best_header``, but a file without one is refused."""
     header = _best_header(lines, keys)
     if header is None:
         first = next((line for line in lines if line.strip()), None)
