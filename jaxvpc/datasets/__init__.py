@@ -1,9 +1,10 @@
 """Two real studies, and a published model for one of them."""
 
+from collections.abc import Mapping
 from importlib import resources
-from typing import Any
 
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from jaxvpc.model.model import Model
 from jaxvpc.model.normal import Normal
@@ -26,6 +27,9 @@ def phenobarbital() -> Study:
     TIME is in h, AMT in mg, DV in mg/L and WT (birth weight) in kg; APGAR is the score at five minutes.
     From Grasela and Donn (1985), Developmental Pharmacology and Therapeutics 8, 374-383,
     as ``Phenobarb`` in the R package nlme (Pinheiro and Bates).
+
+    Returns:
+        The study, with the covariates WT and APGAR.
     """
     return _read("phenobarbital.csv")
 
@@ -35,11 +39,16 @@ def theophylline() -> Study:
 
     TIME is in h, AMT in mg, DV in mg/L, WT in kg and DOSE in mg/kg. From a study by Robert Upton, reported
     by Boeckmann, Sheiner and Beal (1994) in the NONMEM Users Guide, Part V, as ``Theoph`` in R's datasets.
+
+    Returns:
+        The study, with the covariates WT and DOSE.
     """
     return _read("theophylline.csv")
 
 
-def _phenobarbital_individual(theta: Any, eta: Any, cov: Any) -> OneCompartment:
+def _phenobarbital_individual(
+    theta: Mapping[str, Array], eta: Mapping[str, Array], cov: Mapping[str, Array]
+) -> OneCompartment:
     low_apgar = jnp.where(cov["APGAR"] < 5, 1 + theta["apgar"], 1.0)
     return OneCompartment(
         cl=theta["cl"] * cov["WT"] * jnp.exp(eta["cl"]),
@@ -48,7 +57,12 @@ def _phenobarbital_individual(theta: Any, eta: Any, cov: Any) -> OneCompartment:
 
 
 def phenobarbital_model() -> Model:
-    """The one-compartment model of ``phenobarbital()``, at the estimates of a NONMEM fit by the pharmpy project."""
+    """The one-compartment model of ``phenobarbital()``, at the estimates of a NONMEM fit by the pharmpy project.
+
+    Returns:
+        A model with log-normal clearance and volume, both in proportion to weight, a larger volume where APGAR is
+        below 5, and a proportional error.
+    """
     return Model(
         _phenobarbital_individual,
         theta={"cl": 0.00469555, "v": 0.984258, "apgar": 0.158920},
