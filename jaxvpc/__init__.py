@@ -3,18 +3,25 @@
 from jaxvpc import datasets
 from jaxvpc._numerics.backend import Backend, use_backend
 from jaxvpc.checks.arviz import from_arviz, to_arviz
-from jaxvpc.checks.drivers.check import Check, check
+from jaxvpc.checks.base import Check, Verdict
+from jaxvpc.checks.drivers.check import check
 from jaxvpc.checks.drivers.expected import expected, expected_variances, summarise
-from jaxvpc.checks.drivers.power import PowerCurve, RejectionRates, power, power_curve
+from jaxvpc.checks.drivers.power import power, power_curve
+from jaxvpc.checks.drivers.pure import describe, p_value
+from jaxvpc.checks.drivers.rates import PowerCurve, RejectionRates
 from jaxvpc.checks.drivers.sensitivity import Sensitivity, sensitivity
 from jaxvpc.checks.drivers.targets import TargetComparison, compare_targets
 from jaxvpc.checks.individuals.estimates import EffectEstimates, estimate_effects
 from jaxvpc.checks.individuals.predictions import PredictionComparison, compare_predictions
 from jaxvpc.checks.npc import NPC, npc
 from jaxvpc.checks.npde.result import NPDE, npde
-from jaxvpc.checks.statistics import SD, CountAbove, CountBelow, CountResiduals, Custom, Mean, Quantile, Variance
+from jaxvpc.checks.ranges import CheckResult
+from jaxvpc.checks.statistics.counts import CountAbove, CountBelow, CountResiduals
+from jaxvpc.checks.statistics.custom import Custom
+from jaxvpc.checks.statistics.moments import SD, Mean, Quantile, Variance
 from jaxvpc.checks.variance import VarianceComponents, variance_components
-from jaxvpc.checks.vpc.result import VPC, vpc
+from jaxvpc.checks.vpc.check import VPCCheck, vpc
+from jaxvpc.checks.vpc.result import VPC
 from jaxvpc.engine.prediction import predict, predict_status
 from jaxvpc.errors import ModelError, SimulationError, StudyError
 from jaxvpc.grouping.bin_rules import ByColumn, Centres, EqualCount, EqualWidth, KMeans
@@ -36,7 +43,9 @@ from jaxvpc.pk.ready_made import indirect_response, michaelis_menten, target_med
 from jaxvpc.pk.solver import Solver, Status
 from jaxvpc.pk.structure import Dosing
 from jaxvpc.report.page import write_report
+from jaxvpc.simulation.dataset import DataSet
 from jaxvpc.simulation.replicates import Replicates
+from jaxvpc.simulation.run import Run
 from jaxvpc.simulation.simulate import simulate
 from jaxvpc.simulation.targets import Conditional, Population
 from jaxvpc.simulation.uncertainty import Covariance, Draws
@@ -56,6 +65,7 @@ __all__ = [
     "ByColumn",
     "Centres",
     "Check",
+    "CheckResult",
     "Combined",
     "Conditional",
     "CountAbove",
@@ -63,6 +73,7 @@ __all__ = [
     "CountResiduals",
     "Covariance",
     "Custom",
+    "DataSet",
     "Dose",
     "Dosing",
     "Draws",
@@ -93,6 +104,7 @@ __all__ = [
     "Quantile",
     "RejectionRates",
     "Replicates",
+    "Run",
     "Sensitivity",
     "SimulationError",
     "Solver",
@@ -103,12 +115,15 @@ __all__ = [
     "TargetComparison",
     "ThreeCompartment",
     "TwoCompartment",
+    "VPCCheck",
     "Variance",
     "VarianceComponents",
+    "Verdict",
     "check",
     "compare_predictions",
     "compare_targets",
     "datasets",
+    "describe",
     "effects_log_density",
     "estimate_effects",
     "expected",
@@ -121,6 +136,7 @@ __all__ = [
     "michaelis_menten",
     "npc",
     "npde",
+    "p_value",
     "parameters",
     "power",
     "power_curve",

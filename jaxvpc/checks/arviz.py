@@ -10,7 +10,7 @@ import numpy as np
 from jaxvpc.inference.likelihood import log_likelihood
 from jaxvpc.model.model import Model
 from jaxvpc.model.parameters import NamedParameters
-from jaxvpc.simulation.replicates import Replicates, require_replicates
+from jaxvpc.simulation.replicates import Replicates, run_of
 from jaxvpc.simulation.uncertainty import Draws
 
 
@@ -35,9 +35,9 @@ def to_arviz(replicates: Replicates, *, eta: Mapping[str, Any] | None = None, na
     """
     import xarray
 
-    study, draws = require_replicates(replicates).study, getattr(replicates.source, "uncertainty", None)
+    study, draws = run_of(replicates).study, getattr(run_of(replicates).source, "uncertainty", None)
     groups: dict[str, Any] = {}
-    table = draws.table(replicates.simulated("Draws").model) if isinstance(draws, Draws) else None
+    table = draws.table(run_of(replicates).simulated("Draws").model) if isinstance(draws, Draws) else None
     paired = table is not None and len(table) == replicates.count
     shape = (draws.chains, -1) if paired and draws is not None else (1, -1)
 
@@ -51,7 +51,7 @@ def to_arviz(replicates: Replicates, *, eta: Mapping[str, Any] | None = None, na
     if eta is not None:
         if table is None or not paired:
             raise ValueError("eta= needs replicates with uncertainty=Draws(...), and a count equal to the draws.")
-        model = replicates.simulated("Draws").model
+        model = run_of(replicates).simulated("Draws").model
         named = NamedParameters(model)
 
         def pointwise(draw: Any) -> Any:

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from jaxvpc._numerics.ranks import row_ranks
-from jaxvpc.checks.drivers.check import ranges
 from jaxvpc.checks.npde.pool import Completion, pool_size, seed_of
+from jaxvpc.checks.ranges import range_table
 from jaxvpc.checks.result import Result, require_level
 from jaxvpc.grouping.selection import as_names, group, select
-from jaxvpc.simulation.replicates import Replicates, require_replicates
+from jaxvpc.simulation.replicates import Replicates, run_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -64,7 +64,8 @@ def npc(
         level: The share of the replicates in each count's range.
         key: As in ``npde``: censored values are imputed, and ties broken, in all data sets alike.
     """
-    columns, study = require_replicates(replicates).columns, replicates.study
+    run = run_of(replicates)
+    columns, study = run.columns, replicates.study
     study.require_observations()
     require_level(level)
     widths = np.unique(np.asarray(intervals, float))
@@ -72,7 +73,7 @@ def npc(
         raise ValueError(f"intervals={intervals!r} must be on a scale of 0 to 100, as in (50, 90).")
     names = columns.apart(as_names(stratify, _OWN_COLUMNS))
     groups = group(columns, select(columns, where), names, None)
-    pool, seed = np.asarray(replicates.head(pool_size(replicates)), float), seed_of(key)
+    pool, seed = np.asarray(run.first(pool_size(run)).values(), float), seed_of(key)
     size = len(pool) + 1
     beyond = np.floor(size * (100 - widths) / 200 + 1e-9).astype(int)
     if not beyond.all():
@@ -80,7 +81,7 @@ def npc(
         raise ValueError(
             f"An interval of {widths[-1]:g}% needs at least {least:,} replicates, and {size - 1:,} are used."
         )
-    complete = Completion(replicates, pool, seed)
+    complete = Completion(run, pool, seed)
     y = np.r_[complete(np.array(study.dv, float)[None], -1, np.asarray(study.censored)[None]), complete(pool, 0)]
     start = np.random.default_rng([*seed, 0, 1]).integers(size, size=len(groups.order))
     ranks = row_ranks(y[:, groups.order].T, start)
@@ -94,6 +95,6 @@ def npc(
     table = groups.table.iloc[np.repeat(np.arange(strata), cells)].reset_index(drop=True)
     table = table.assign(interval=np.tile(np.repeat(widths, 2), strata), side=["below", "above"] * (len(n) // 2), n=n)
     table = table.assign(expected=n * np.tile(np.repeat(beyond, 2), strata) / size)
-    table = table.join(ranges(counts[:1], counts[1:].astype(float), level, "inverted_cdf").astype(int))
+    table = table.join(range_table(counts[0], counts[1:].astype(float), level, "inverted_cdf").astype(int))
     table["outside"] = ~table["observed"].between(table["lower"], table["upper"])
-    return NPC(table, names, level, size - 1, replicates.source.label)
+    return NPC(table, names, level, size - 1, run.source.label)

@@ -19,7 +19,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxvpc._numerics.segments import sum_within
-from jaxvpc.checks.statistics import Count, CountPast, Custom, Mean, Quantile, Statistic
+from jaxvpc.checks.statistics.base import Statistic
+from jaxvpc.checks.statistics.counts import Count, CountPast
+from jaxvpc.checks.statistics.custom import Custom
+from jaxvpc.checks.statistics.moments import Mean, Quantile
 from jaxvpc.checks.vpc.plan import VPCPlan
 from jaxvpc.engine.prediction import predict_columns
 from jaxvpc.inference.implicit import implicit_solution
@@ -172,7 +175,7 @@ class OfStatistic(Smooth):
 
     def thresholds(self, simulator: Simulator, replicates: tuple[Predicted, Tile] | None) -> list[Threshold]:
         statistic, limits = self.statistic, self.limits
-        if type(statistic).reduce.__module__ == Statistic.__module__ and not isinstance(statistic, Custom):
+        if type(statistic).reduce.__module__.startswith("jaxvpc.") and not isinstance(statistic, Custom):
             return []
         if replicates is None:
             values, side = self.units.values(*_censored(jnp.ones((1, len(self.subject))), limits))

@@ -10,7 +10,8 @@ import pandas as pd
 from jaxvpc.checks.result import Result
 from jaxvpc.grouping.bin_rules import Bins
 from jaxvpc.grouping.selection import as_names, group, select
-from jaxvpc.simulation.replicates import Replicates, require_replicates
+from jaxvpc.simulation.host import sound_values
+from jaxvpc.simulation.replicates import Replicates, host_driver, run_of
 from jaxvpc.simulation.targets import Population
 
 if TYPE_CHECKING:
@@ -59,11 +60,11 @@ def variance_components(
     The effects are those of the population replicates, whatever the target, and the residual error is integrated
     exactly. ``where``, ``by`` and ``bins`` are as for a statistic. A group's variances are the means of its records'.
     """
-    replicates = require_replicates(replicates).with_target(Population())
+    run = run_of(replicates).with_target(Population()).without_residuals()
     if replicates.count < 2:
         raise ValueError("A variance needs at least 2 replicates.")
-    study, source, names = replicates.study, replicates.simulated("Variance components"), as_names(by, _OWN_COLUMNS)
-    columns = replicates.columns
+    study, source, names = replicates.study, run.simulated("Variance components"), as_names(by, _OWN_COLUMNS)
+    columns = run.columns
     names = columns.apart(names) if names else names
     groups = group(columns, select(columns, where), names, bins)
 
@@ -71,11 +72,15 @@ def variance_components(
     centre = replicates.pred
 
     def sums(start: int) -> np.ndarray:
-        mean, variance = (np.asarray(x, float)[: replicates.count - start] for x in source.moments(start))
+        sound_values(source, start)
+        data = source.tile(start)
+        mean, variance = (
+            np.asarray(x, float)[: replicates.count - start] for x in (data.values, data.residual_variance)
+        )
         mean = mean - centre
         return np.stack([mean.sum(axis=0), np.einsum("ij,ij->j", mean, mean), variance.sum(axis=0)])
 
-    shift, square, residual = replicates.total(sums) / replicates.count
+    shift, square, residual = host_driver(run).add_tiles(source, sums) / replicates.count
     between = np.maximum(square - shift**2, 0) * replicates.count / (replicates.count - 1)
     parts = pd.DataFrame({"mean": centre + shift, "between": between, "residual": residual})[groups.index >= 0]
     records = _with_totals(study.observations[["ID", *columns.apart(()), "TIME"]].join(parts, how="right"))

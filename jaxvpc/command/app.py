@@ -11,7 +11,7 @@ import pandas as pd
 import typer
 
 import jaxvpc
-from jaxvpc.checks.vpc import plan as vpc_plan
+from jaxvpc.checks.vpc import options as vpc_options
 from jaxvpc.command.inputs import Inputs, configure, load
 from jaxvpc.command.options import (
     Bins,
@@ -28,8 +28,9 @@ from jaxvpc.command.options import (
 )
 from jaxvpc.command.outputs import PLOTS, announce, destinations, messages, protect, save, simulated_csv
 from jaxvpc.files import write_text
+from jaxvpc.simulation.replicates import run_of
 
-Corrections = choices(*get_args(vpc_plan.Correction))
+Corrections = choices(*get_args(vpc_options.Correction))
 Correction = Annotated[Corrections | None, typer.Option(help="log-prediction is for data that are logarithms.")]  # type: ignore[valid-type]
 Outputs = Annotated[
     list[Path] | None, typer.Option("--output", "-o", help="A .csv, .png, .pdf or .svg file. Repeat it for several.")
@@ -137,7 +138,7 @@ def npde(
     paths = destinations(output, [f"{stem}.csv", f"{stem}.png"], [".csv", *PLOTS])
     with messages(options.source):
         inputs = _start(options, paths)
-        key, name = jax.random.key(options.seed), inputs.replicates.source.endpoint
+        key, name = jax.random.key(options.seed), run_of(inputs.replicates).source.endpoint
         result = jaxvpc.npde(inputs.replicates, x=x, bins=edges, where=where, covariates=covariate, key=key)
         typer.echo(result)
         labels = {"": None} if name is None else {f"-{name}{one}": one for one in result.records[name].unique()}

@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from jaxvpc.simulation.replicates import MAX_COUNT
+from jaxvpc.simulation.run import MAX_COUNT
 from jaxvpc.study.cells import DecimalMark
 from jaxvpc.study.reading.clock import DateOrder
 from jaxvpc.study.records import RepeatedIds

@@ -15,7 +15,7 @@ from jaxvpc.command.arguments import as_options
 from jaxvpc.command.inputs import Inputs
 from jaxvpc.errors import SimulationError
 from jaxvpc.files import as_csv, replacing, write_text
-from jaxvpc.simulation.replicates import Replicates
+from jaxvpc.simulation.replicates import Replicates, in_order, run_of
 
 PLOTS = (".png", ".pdf", ".svg")
 _ROW_END = "\r\n\ud800"
@@ -44,7 +44,9 @@ def announce(inputs: Inputs) -> None:
 def save(inputs: Inputs, paths: Sequence[Path], table: pd.DataFrame, figures: Callable[[], dict[str, Any]]) -> None:
     """Each figure's key is added to the file's name."""
     stamp = f"seed {inputs.seed}; {inputs.files[0].name}"
-    table = table.assign(seed=inputs.seed, replicates=inputs.replicates.count, target=inputs.replicates.source.label)
+    table = table.assign(
+        seed=inputs.seed, replicates=inputs.replicates.count, target=run_of(inputs.replicates).source.label
+    )
     drawn = figures() if any(path.suffix.lower() in PLOTS for path in paths) else {}
     for figure in drawn.values():
         figure.text(0.995, 0.003, stamp, ha="right", va="bottom", size="xx-small", color="grey", parse_math=False)
@@ -69,7 +71,8 @@ def simulated_csv(replicates: Replicates, seed: int, label: str | None) -> Itera
     # A cell may hold a line break, so rows are told apart by something that none holds.
     header, *rows, _ = as_csv(shared, _ROW_END).split(_ROW_END)
     yield f"REPLICATE,DV,{header}\n"
-    for number, y in enumerate(itertools.chain.from_iterable(replicates.batches(1)), replicates.source.first):
+    run = run_of(replicates)
+    for number, y in enumerate(itertools.chain.from_iterable(in_order(run, 1)), run.source.first):
         yield "".join([f"{number},{value!r},{row}\n" for value, row in zip(y.tolist(), rows, strict=True)])
 
 

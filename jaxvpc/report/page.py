@@ -16,13 +16,13 @@ import pandas as pd
 
 from jaxvpc._numerics.arrays import float_dtype
 from jaxvpc.checks.result import as_html, number
-from jaxvpc.checks.vpc.plan import Correction
+from jaxvpc.checks.vpc.options import Correction
 from jaxvpc.files import FilePath, write_text
 from jaxvpc.grouping.bin_rules import Bins
 from jaxvpc.importers.nonmem.read import NonmemRun
 from jaxvpc.model.parameters import parameters
 from jaxvpc.report.sections import TOPICS, Topic, run_checks
-from jaxvpc.simulation.replicates import Replicates, require_replicates
+from jaxvpc.simulation.replicates import Replicates, run_of
 from jaxvpc.simulation.sources import Simulated
 from jaxvpc.study.table import STANDARD
 
@@ -66,7 +66,7 @@ def write_report(
     """
     import jinja2
 
-    source, study = require_replicates(replicates).source, replicates.study
+    source, study = run_of(replicates).source, replicates.study
     study.require_observations()
     labels = [None] if source.endpoint is None else list(study.observations[source.endpoint].unique())
     checks = run_checks(replicates, run, statistic, correction, stratify, x=x, bins=bins)

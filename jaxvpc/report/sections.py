@@ -13,10 +13,10 @@ from jaxvpc.checks.drivers.targets import compare_targets
 from jaxvpc.checks.individuals.estimates import estimate_effects
 from jaxvpc.checks.individuals.predictions import compare_predictions
 from jaxvpc.checks.npde.result import npde
-from jaxvpc.checks.statistics import SD
-from jaxvpc.checks.vpc.result import vpc
+from jaxvpc.checks.statistics.moments import SD
+from jaxvpc.checks.vpc.check import vpc
 from jaxvpc.importers.nonmem.read import NonmemRun
-from jaxvpc.simulation.replicates import Replicates
+from jaxvpc.simulation.replicates import Replicates, host_driver, run_of
 from jaxvpc.simulation.runtime.devices import cores
 from jaxvpc.simulation.runtime.tiles import with_own_settings
 
@@ -94,7 +94,7 @@ def run_checks(
         return started["shrinkage"].result() if model().effects.names else None
 
     def model() -> Any:
-        return replicates.simulated("Individual estimates").model
+        return run_of(replicates).simulated("Individual estimates").model
 
     def slopes() -> Any:
         curves = started["vpc" if started["pcvpc"].exception() else "pcvpc"].result()
@@ -111,7 +111,7 @@ def run_checks(
         "predictions": lambda: compare_predictions(replicates, eta=effects()),
     }
     started: dict[str, Future[Any]] = {}
-    pool = thread_pool(1 if replicates.shared else min(cores(), 4))
+    pool = thread_pool(1 if host_driver(run_of(replicates)).shared else min(cores(), 4))
     try:
         for name, job in jobs.items():
             started[name] = pool.submit(with_own_settings(job, chosen_device()))

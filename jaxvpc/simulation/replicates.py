@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,28 +11,27 @@ import pandas as pd
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxvpc._numerics.arrays import full_precision, is_concrete
+from jaxvpc._numerics.arrays import is_concrete
 from jaxvpc._numerics.backend import use_backend
-from jaxvpc._numerics.random import as_key
 from jaxvpc._pinning.pinned import Pinned, with_own_arrays
-from jaxvpc.engine.planning import for_study, schedule_for
+from jaxvpc.engine.planning import for_study
 from jaxvpc.errors import require_count
 from jaxvpc.files import FilePath
-from jaxvpc.grouping.selection import Columns
 from jaxvpc.model.model import Model
-from jaxvpc.simulation.driver import Driver
-from jaxvpc.simulation.runtime.devices import backend_for
-from jaxvpc.simulation.runtime.kernels import tile_function
-from jaxvpc.simulation.sources import Simulated, Source, Stored, padded
+from jaxvpc.simulation.dataset import DataSet
+from jaxvpc.simulation.host import HostDriver, sound_values
+from jaxvpc.simulation.run import MAX_COUNT, Run, model_run
+from jaxvpc.simulation.runtime.tile_functions import TileFunction
+from jaxvpc.simulation.sources import Stored
 from jaxvpc.simulation.targets import Target, resolve
+from jaxvpc.simulation.traced import is_tracing
 from jaxvpc.simulation.uncertainty import Uncertainty
+from jaxvpc.study.cells import DecimalMark
 from jaxvpc.study.reading.read import TableSource, read_table
 from jaxvpc.study.reading.simulations import join_simulations
 from jaxvpc.study.study import Study
 
-MAX_COUNT = 1_000_000_000
-_FOR_DEVIATIONS = range(2**31, 2**31 + 1000)
-"""Past those of any run, and the same for every part of one."""
+_PURE_CALLS = "Under jit, vmap or grad, use p_value, describe or expected, or jax.vmap of simulate."
 
 
 class Replicates:
@@ -70,55 +69,48 @@ class Replicates:
         progress: bool | None = None,
     ) -> None:
         model = for_study(model, study)
-        schedule_for(model, study)
         target = resolve(target, model, study)
         if not is_concrete((model, study, key, target)):
-            raise TypeError(
-                "Replicates runs on the host. Under jit, vmap or grad, use expected, or jax.vmap of simulate."
-            )
+            raise TypeError(f"Replicates runs on the host. {_PURE_CALLS}")
         require_plain_study(study)
-        if not isinstance(uncertainty, Uncertainty | None):
-            raise TypeError(f"uncertainty= takes Covariance(matrix) or Draws(table), not {type(uncertainty).__name__}.")
-        numbers = range(require_count("count", count, MAX_COUNT))
-        size = None if tile is None else require_count("tile", tile, 2**20)
         # The replicates are made later, and more than once, so they must not follow a change to the caller's arrays.
         (model, target, key), uncertainty = with_own_arrays((model, target, key)), copy.deepcopy(uncertainty)
-        self._driver = Driver(mesh, threads, progress, checkpoint)
-        with use_backend(backend_for(mesh)):  # The tile and the layout suit the mesh's devices.
-            self.source: Source = Simulated(model, study, target, uncertainty, as_key(key), numbers, size)
-
-    @classmethod
-    def _of(cls, source: Source, driver: Driver) -> "Replicates":
-        replicates = cls.__new__(cls)
-        replicates.source, replicates._driver = source, driver
-        return replicates
+        driver = HostDriver(mesh, threads, progress, checkpoint)
+        with use_backend(driver.backend):  # The tile and the layout suit the mesh's devices.
+            self._run = model_run(
+                model, study, driver, key=key, count=count, target=target, uncertainty=uncertainty, tile=tile
+            )
 
     @property
     def study(self) -> Study:
-        return self.source.study
+        """The study whose observed values a check sets against the replicates."""
+        return self._run.study
 
     @property
     def count(self) -> int:
-        return self.source.count
+        """The number of replicates."""
+        return self._run.count
 
     @property
-    def shared(self) -> bool:
-        """Whether other processes take part, so that all must run the same checks in the same order."""
-        return self._driver.shared
+    def pred(self) -> Float[np.ndarray, " observation"]:
+        """PRED: the prediction with every effect at zero."""
+        return np.array(self._run.pred)
 
     @classmethod
-    def from_array(
-        cls,
-        study: Study,
-        y: Float[ArrayLike, "replicate observation"],
-        *,
-        pred: Float[ArrayLike, " observation"] | None = None,
-    ) -> "Replicates":
-        """Simulations from any tool, in the order of ``study.observations``.
+    def from_array(cls, study: Study, y: ArrayLike, *, pred: ArrayLike | None = None) -> "Replicates":
+        """Simulations from any tool.
 
-        Prediction correction uses ``pred``, or else the study's PRED column.
+        Args:
+            study: The study that they were made for.
+            y: Uncensored values, shaped (replicate, observation), in the order of ``study.observations``.
+            pred: For prediction correction. By default, the study's PRED column.
+
+        Returns:
+            Replicates that hold a copy of the values.
         """
-        return cls._of(Stored(study, y, pred), Driver())
+        if not is_concrete((study, y, pred)):
+            raise TypeError(f"Replicates runs on the host. {_PURE_CALLS}")
+        return replicates_of(Run(Stored(study, y, pred), HostDriver()))
 
     @classmethod
     def from_table(
@@ -128,156 +120,162 @@ class Replicates:
         *,
         columns: Mapping[str, str] | None = None,
         replicate: str | None = None,
-        **reading: Any,
+        decimal: DecimalMark | None = None,
+        comments: str | None = None,
+        encoding: str | None = None,
+        sheet: str | None = None,
     ) -> "Replicates":
         """Simulations from any tool, as a long table or its file, joined to the study by ID, TIME, OCC and DVID.
 
         Args:
+            study: The study that they were made for.
+            table: A DataFrame or a file, with a row for each replicate and observation.
             columns: The table's names for those, and for DV and PRED.
             replicate: The column that numbers the replicates. By default REP, IREP, SIM or the like; without one, the
                 replicates must follow one another.
-            reading: ``decimal``, ``comments`` and ``encoding``, as for ``read_study``.
+            decimal, comments, encoding, sheet: As for ``read_study``.
+
+        Returns:
+            Replicates that hold the values in the study's order.
         """
         if not isinstance(study, Study):
             raise TypeError(f"The first argument is a Study from read_study, not {type(study).__name__}.")
         numbered = pd.api.types.is_numeric_dtype(study.subjects)
-        y, pred = join_simulations(study.design, read_table(table, columns, numbered=numbered, **reading), replicate)
+        rows = read_table(
+            table, columns, numbered=numbered, decimal=decimal, comments=comments, encoding=encoding, sheet=sheet
+        )
+        y, pred = join_simulations(study.design, rows, replicate)
         return cls.from_array(study, y, pred=pred)
 
     @classmethod
     def from_parquet(cls, study: Study, folder: FilePath, *, count: int | None = None) -> "Replicates":
-        """What ``to_parquet`` wrote, read a tile at a time. With ``count``, it must hold that many."""
+        """What ``to_parquet`` wrote.
+
+        Args:
+            study: The study that the folder was simulated for.
+            folder: The folder.
+            count: How many replicates it must hold. By default, up to the last that it has.
+
+        Returns:
+            Replicates that are read a tile at a time.
+        """
         from jaxvpc.simulation.storage.parquet import Streamed
 
         require_plain_study(study)
         count = None if count is None else require_count("count", count, MAX_COUNT)
-        return cls._of(Streamed(study, Path(folder).expanduser(), count), Driver())
-
-    @property
-    def pred(self) -> Float[np.ndarray, " observation"]:
-        """PRED: the prediction with every effect at zero."""
-        return self.source.pred.copy()
-
-    @property
-    def columns(self) -> Columns:
-        return Columns(self.study.design, lambda: self.pred, self.source.endpoint)
+        return replicates_of(Run(Streamed(study, Path(folder).expanduser(), count), HostDriver()))
 
     def map(self, function: Callable[[Float[Array, " observation"]], PyTree]) -> PyTree:
-        """Apply a pure JAX function to each data set. Returns its results as NumPy arrays, stacked."""
-        batched = full_precision(jax.vmap(Pinned(function)))
-        return self.stack(tile_function(batched, numpy=False), pure=batched)
+        """Apply a function to each data set.
+
+        Args:
+            function: A pure JAX function of one replicate's uncensored values.
+
+        Returns:
+            Its results as NumPy arrays, with a row for each replicate.
+        """
+        run = run_of(self)
+        return run.driver.stack(run.source, None, TileFunction(_mapped, Pinned(function)))
 
     def to_array(self) -> Float[np.ndarray, "replicate observation"]:
         """Every simulated value, uncensored."""
-        return self.stack(lambda y: y)
+        source = run_of(self).source
+        return host_driver(self._run).stack_tiles(source, partial(sound_values, source))
 
     def to_frame(self) -> pd.DataFrame:
         """``study.observations`` once for each replicate, with REPLICATE counted from 0 and the simulated DV."""
         y = self.to_array()
         observations = self.study.observations.drop(columns=["CENS", "BLQ", "REPLICATE"], errors="ignore")
         frame = observations.iloc[np.tile(np.arange(y.shape[1]), self.count)].reset_index(drop=True)
-        frame.insert(0, "REPLICATE", np.repeat(self.source.first + np.arange(self.count), y.shape[1]))
+        frame.insert(0, "REPLICATE", np.repeat(self._run.source.first + np.arange(self.count), y.shape[1]))
         frame["DV"] = y.ravel()
         return frame
 
     def to_parquet(self, folder: FilePath) -> None:
-        """Stream every value to a folder of Parquet files. What it holds already is made again only if damaged."""
+        """Stream every value to Parquet files.
+
+        Args:
+            folder: A new folder, or one of this run. What it holds already is made again only if damaged.
+        """
         from jaxvpc.simulation.storage import parquet
 
-        (source, run), driver = self.simulated("Parquet files").identified(), self._driver
-        written = parquet.open_for_writing(Path(folder).expanduser(), source, run)
-        driver.shares(source, lambda own: written.fill(own, lambda piece: driver.values(source.part(piece), piece)))
+        (source, name), driver = self._run.simulated("Parquet files").identified(), host_driver(self._run)
+        writer = parquet.open_for_writing(Path(folder).expanduser(), source, name)
+        driver.shares(source, lambda own: writer.fill(own, lambda piece: driver.values(source.part(piece))))
 
     def with_target(self, target: Target) -> "Replicates":
-        """The same model, study, key and count under another target."""
-        return self._like(self.simulated("Other targets"), self.study, target)
+        """Change what varies between replicates.
 
-    def with_study(self, study: Study, purpose: str) -> "Replicates":
-        source = self.simulated(purpose)
-        return self._like(source, study, source.target)
+        Args:
+            target: ``Population()`` or ``Conditional(eta)``.
 
-    def _like(self, source: Simulated, study: Study, target: Target) -> "Replicates":
-        new = Replicates(
-            source.model, study, key=source.key, target=target, uncertainty=source.uncertainty, tile=source.size
-        )
-        return self._from(new.source.part(source.numbers))
+        Returns:
+            Replicates of the same model, study, key and count under that target.
+        """
+        if not is_concrete(target):
+            raise TypeError(f"Replicates runs on the host. {_PURE_CALLS}")
+        source = self._run.simulated("Other targets")
+        return replicates_of(self._run.with_target(with_own_arrays(resolve(target, source.model, source.study))))
 
-    def _from(self, source: Source) -> "Replicates":
-        return self._of(source, self._driver)
+    def with_observations(self, y: ArrayLike) -> "Replicates":
+        """Change what the replicates are set against.
+
+        Args:
+            y: Other observed values, one for each observation. They are censored at the study's limits.
+
+        Returns:
+            The same replicates, of a study with those values.
+        """
+        if not is_concrete(y):
+            raise TypeError(f"Replicates runs on the host. {_PURE_CALLS}")
+        return replicates_of(self._run.with_observations(y))
 
     def __getitem__(self, part: slice) -> "Replicates":
         """A range of the replicates, which keep their numbers and so their values."""
         if not isinstance(part, slice) or part.step not in (None, 1):
             raise TypeError("Replicates take a range, as in replicates[1000:2000].")
-        if not (numbers := self.source.numbers[part]):
+        if not (numbers := self._run.source.numbers[part]):
             raise ValueError(f"[{part.start}:{part.stop}] holds none of the {self.count:,} replicates.")
-        return self._from(self.source.part(numbers))
-
-    def with_observations(self, y: Float[ArrayLike, " observation"]) -> "Replicates":
-        """The same replicates, to be set against other observed values."""
-        source = copy.copy(self.source)
-        source.study = self.study.with_observations(y)
-        return self._from(source)
-
-    def simulated(self, purpose: str) -> Simulated:
-        if not isinstance(self.source, Simulated):
-            raise TypeError(f"{purpose} need a model, and these replicates were simulated elsewhere.")
-        return self.source
-
-    def stack(self, function: Callable[[Any], PyTree], *, pure: Callable[[Any], PyTree] | None = None) -> PyTree:
-        """Stack a function of each tile of data sets. ``pure``, its JAX form, names the results in a checkpoint."""
-        return self._driver.stack(self.source, function, pure)
-
-    def total(self, work: Callable[[int], Any]) -> Any:
-        """Add up a function of the index at which each tile starts."""
-        return self._driver.total(self.source, work)
-
-    def apply(self, function: Callable[[Any], PyTree], y: Float[np.ndarray, "dataset observation"]) -> PyTree:
-        """Stack such a function of other data sets, in tiles of the same size."""
-        size = self.source.size
-        return self._driver.run(self.source, lambda start: function(padded(y[start:][:size], size)), range(len(y)))
-
-    def head(self, count: int) -> Float[np.ndarray, "replicate observation"]:
-        """The first replicates, as many as there are. They are not to be written to."""
-        if isinstance(self.source, Stored):
-            return self.source.y[self.source.first :][: min(count, self.count)]
-        return self._driver.values(self.source, self.source.numbers[:count])
-
-    def rows(self, start: int) -> Float[np.ndarray, "replicate observation"]:
-        """A tile on the host, in float64, without its padding."""
-        return np.asarray(self.source.tile(start), float)[: self.count - start]
-
-    def batches(self, size: int) -> Iterator[Float[np.ndarray, "replicate observation"]]:
-        """All replicates in order, ``size`` at a time."""
-        step = size * -(-self.source.size // size)
-        for start in range(0, self.count, step):
-            y = np.asarray(self[start:].head(step), float)
-            yield from np.split(y, range(size, len(y), size))
-
-    def deviations(self) -> Float[np.ndarray, " observation"]:
-        """Each record's SD, estimated so that it fits these replicates no better than it fits the observed data.
-
-        A model gives further replicates for it. Simulations from elsewhere are pooled with the observed data.
-        """
-        simulated = isinstance(self.source, Simulated)
-        others = self._from(self.source.part(_FOR_DEVIATIONS)) if simulated else self
-        pooled = ~np.isnan(np.asarray(self.study.dv)) & (not simulated)
-        if others.count < 2:
-            raise ValueError("An SD needs at least 2 replicates.")
-        centre = np.where(pooled, self.study.dv, others.head(1)[0])
-
-        def sums(start: int) -> np.ndarray:
-            y = others.rows(start) - centre
-            return np.stack([y.sum(axis=0), np.einsum("ij,ij->j", y, y)])
-
-        (total, squares), count = others.total(sums), others.count + pooled
-        return np.sqrt(np.maximum(squares - total**2 / count, 0) / (count - 1))
+        return replicates_of(self._run.part(numbers))
 
     def __len__(self) -> int:
         return self.count
 
     def __repr__(self) -> str:
-        return f"{self.count:,} replicates of {len(self.study.dv):,} observations; target: {self.source.label}"
+        return f"{self.count:,} replicates of {len(self.study.dv):,} observations; target: {self._run.source.label}"
+
+
+def _mapped(function: Pinned, data: DataSet) -> PyTree:
+    return jax.vmap(function)(data.values)
+
+
+def run_of(replicates: Replicates) -> Run:
+    """The run behind a user's ``Replicates``. Every call that takes those starts here."""
+    if not isinstance(replicates, Replicates):
+        raise TypeError(f"A check takes Replicates(model, study, key=...), not {type(replicates).__name__}.")
+    if is_tracing():
+        raise TypeError(f"Replicates and the checks that take them run on the host. {_PURE_CALLS}")
+    return replicates._run
+
+
+def replicates_of(run: Run) -> Replicates:
+    """The user's view of a run on the host."""
+    replicates = Replicates.__new__(Replicates)
+    replicates._run = run
+    return replicates
+
+
+def host_driver(run: Run) -> HostDriver:
+    assert isinstance(run.driver, HostDriver)
+    return run.driver
+
+
+def in_order(run: Run, size: int) -> Iterator[Float[np.ndarray, "replicate observation"]]:
+    """All the uncensored replicates of a run on the host, ``size`` at a time, in float64."""
+    step = size * -(-run.source.size // size)
+    for start in range(0, run.count, step):
+        y = np.asarray(run.part(run.source.numbers[start : start + step]).values(), float)
+        yield from np.split(y, range(size, len(y), size))
 
 
 def require_plain_study(study: Study) -> None:
@@ -286,9 +284,3 @@ def require_plain_study(study: Study) -> None:
         raise TypeError(f"This takes a Study from read_study, not {type(study).__name__}.")
     if study.values:
         raise TypeError("with_values is for the pure functions. For a check, read the changed study.records.")
-
-
-def require_replicates(replicates: Any) -> Replicates:
-    if not isinstance(replicates, Replicates):
-        raise TypeError(f"A check takes Replicates(model, study, key=...), not {type(replicates).__name__}.")
-    return replicates

@@ -3,23 +3,24 @@
 import abc
 import copy
 import functools
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Key
+from jaxtyping import Array, ArrayLike, Float, Key, PyTree, UInt32
 
-from jaxvpc._numerics.backend import current_backend
+from jaxvpc._numerics.arrays import is_concrete
+from jaxvpc._numerics.either import namespace
 from jaxvpc.engine.planning import endpoint_column, plan_for, schedule_for
 from jaxvpc.engine.prediction import predict
 from jaxvpc.errors import SimulationError, StudyError, listing
 from jaxvpc.model.model import Model
+from jaxvpc.simulation.dataset import DataSet
 from jaxvpc.simulation.failures import explain, require_finite
 from jaxvpc.simulation.runtime.devices import default_tile
 from jaxvpc.simulation.runtime.kernels import compiled, digest, fingerprint
-from jaxvpc.simulation.runtime.tiles import meanwhile
 from jaxvpc.simulation.simulate import Simulator, numbered
 from jaxvpc.simulation.targets import Conditional, Target
 from jaxvpc.simulation.tile_size import tile_for
@@ -30,21 +31,24 @@ _EXAMINED = 1000
 """After a failure, this many replicates are run to see how common it is."""
 
 
-def padded(rows: Float[np.ndarray, "_row observation"], size: int) -> Float[np.ndarray, "replicate observation"]:
-    return rows if len(rows) == size else np.pad(rows, ((0, size - len(rows)), (0, 0)), "edge")
+def padded(tile: PyTree, size: int) -> PyTree:
+    """Repeat the last row of each array until it has ``size``, so that one kernel serves a short tile too."""
 
+    def pad(rows: np.ndarray | Array) -> np.ndarray | Array:
+        widths = [(0, size - len(rows))] + [(0, 0)] * (rows.ndim - 1)
+        return rows if len(rows) == size else namespace(rows).pad(rows, widths, mode="edge")
 
-class NotFinite(Exception):
-    """Raised inside a tile; the source then explains it, on the calling thread."""
-
-    def __init__(self, start: int) -> None:
-        self.start = start
+    return jax.tree.map(pad, tile)
 
 
 class Source(abc.ABC):
+    """A numbered range of replicates, any tile of which can be had at any time, and is the same each time."""
+
     study: Study
     label: str
+    """The target, in words."""
     size: int
+    """The replicates in a tile."""
     endpoint: str | None
     """The column that tells the endpoints apart, if there are several."""
     numbers: range
@@ -66,6 +70,7 @@ class Source(abc.ABC):
         return self._predict()
 
     def part(self, numbers: range) -> Self:
+        """The same source, for the replicates with these numbers."""
         other = copy.copy(self)
         other.numbers = numbers
         return other
@@ -78,31 +83,46 @@ class Source(abc.ABC):
         """The values that the model lets this record take; none for counts, and None if it is continuous."""
         return None
 
+    def failure(self, start: int) -> SimulationError:
+        """The error for the tile at ``start``, in which a replicate failed."""
+        return SimulationError(f"A replicate from number {self.first + start:,} on has a value that is not finite.")
+
     @abc.abstractmethod
-    def tile(self, start: int) -> Float[Array | np.ndarray, "replicate observation"]:
-        """``size`` data sets from ``start`` on. Those past the count are padding."""
+    def tile(self, start: int) -> DataSet:
+        """``size`` uncensored data sets, from place ``start`` in the range. Those past the count are padding."""
 
     @abc.abstractmethod
     def _predict(self) -> Float[np.ndarray, " observation"]:
         """The population prediction."""
 
 
-@compiled
-def _simulate_from(start: Array, simulator: Simulator, key: Array, size: int, _program: str | None) -> Array:
-    return simulator.data(*numbered(key, start, size))
+def simulate_tile(
+    number: UInt32[Array, ""], simulator: Simulator, key: Key[Array, ""], size: int, residuals: bool
+) -> DataSet:
+    """``size`` replicates from this number on. Without ``residuals``, their moments given the effects."""
+    keys, numbers = numbered(key, number, size)
+    if residuals:
+        return DataSet.simulated(simulator.data(keys, numbers))
+    mean, variance = simulator.predicted(keys, numbers)[0].moments()
+    return DataSet.simulated(mean)._replace(residual_variance=variance)
 
 
 @compiled
-def _moments_from(start: Array, simulator: Simulator, key: Array, size: int) -> tuple[Array, Array]:
-    return simulator.predicted(*numbered(key, start, size))[0].moments()
-
-
-@jax.jit
-def _finite_rows(y: Array) -> Array:
-    return jnp.isfinite(y).all(axis=1)
+def _simulate_from(
+    number: UInt32[Array, ""],
+    simulator: Simulator,
+    key: Key[Array, ""],
+    size: int,
+    residuals: bool,
+    _program: str | None,
+) -> DataSet:
+    """``_program`` only files the kernel under a hash: see ``Simulated.identified``."""
+    return simulate_tile(number, simulator, key, size, residuals)
 
 
 class Simulated(Source):
+    """Replicates of a model. The model, the study's values, the target and the key may be traced."""
+
     def __init__(
         self,
         model: Model,
@@ -112,16 +132,23 @@ class Simulated(Source):
         key: Key[Array, ""],
         numbers: range,
         size: int | None,
+        *,
+        residuals: bool = True,
     ) -> None:
         self.model, self.study, self.target, self.uncertainty, self.key = model, study, target, uncertainty, key
-        self.numbers, self.size = numbers, size or tile_for(model, study)
+        self.numbers, self.size, self.residuals = numbers, size or tile_for(model, study), residuals
         drawn = None if uncertainty is None else uncertainty.for_model(model, study)
         self.label = f"{target.label}; parameters {'fixed' if drawn is None else drawn.label}"
         if model.label is not None:
             self.label += f" ({model.label})"
         self.fitted, self.endpoint = isinstance(target, Conditional) and not target.drawn, endpoint_column(model, study)
         self.simulator = Simulator(model, plan_for(model, study, self.size), target, drawn)
-        self._kernel = _simulate_from(self.simulator, key, self.size, None)
+        self._kernel = _simulate_from(self.simulator, key, self.size, residuals, None)
+
+    @property
+    def knows_pred(self) -> bool:
+        """Whether nothing that PRED depends on is traced."""
+        return is_concrete((self.model, self.study.values))
 
     def levels(self, observation: int) -> tuple[int, ...] | None:
         schedule = schedule_for(self.model, self.study)
@@ -133,9 +160,8 @@ class Simulated(Source):
         one = Simulator(self.model, plan_for(self.model, self.study, 1), self.target, self.simulator.drawn)
         arrays, rest = eqx.partition((one, self.key), eqx.is_array)
 
-        def replicate(number: Array, arrays: tuple[Simulator, Array]) -> Array:
-            simulator, key = eqx.combine(arrays, rest)
-            return simulator.data(*numbered(key, number, 1))
+        def replicate(number: UInt32[Array, ""], arrays: tuple[Simulator, Array]) -> DataSet:
+            return simulate_tile(number, *eqx.combine(arrays, rest), 1, self.residuals)
 
         program = fingerprint(jax.jit(replicate, keep_unused=True), np.uint32(0), arrays)
         if program is None:
@@ -143,34 +169,19 @@ class Simulated(Source):
         # A kernel from before may have read what no pin holds, such as a file that has changed since. So the hash
         # goes with a kernel that was traced when the program was this one. It is the same for any parameter values.
         source = copy.copy(self)
-        source._kernel = _simulate_from(self.simulator, self.key, self.size, program)
+        source._kernel = _simulate_from(self.simulator, self.key, self.size, self.residuals, program)
         return source, digest(program, jax.tree.leaves(arrays))
 
-    def _draw(self, start: int) -> Float[Array, "replicate observation"]:
+    def tile(self, start: int) -> DataSet:
         return self._kernel(np.uint32(self.first + start))
 
-    def tile(self, start: int) -> Float[Array, "replicate observation"]:
-        return self._finite(self._draw(start), start)
-
-    def moments(
-        self, start: int
-    ) -> tuple[Float[Array, "replicate observation"], Float[Array, "replicate observation"]]:
-        """The mean and variance of each value in a tile, given that replicate's effects."""
-        mean, variance = _moments_from(self.simulator, self.key, self.size)(np.uint32(self.first + start))
-        return self._finite(mean, start), variance
-
-    def _finite(self, y: Array, start: int) -> Array:
-        finite = np.isfinite(np.asarray(y)) if current_backend().numpy_summaries else np.asarray(_finite_rows(y))
-        if not finite[: self.count - start].all():
-            raise NotFinite(start)
-        return y
-
     def failure(self, start: int) -> SimulationError:
-        stop = min(start + _EXAMINED, self.count)
+        """Names the subjects that fail in the next replicates, and the cause for the first of them."""
+        stop = min(start + max(_EXAMINED, self.size), self.count)
         design = self.study.design
         failed = np.zeros((stop - start, len(design.subjects)), bool)
         for first in range(start, stop, self.size):
-            rows, columns = np.nonzero(~np.isfinite(np.asarray(self._draw(first))[: stop - first]))
+            rows, columns = np.nonzero(~np.isfinite(np.asarray(self.tile(first).values)[: stop - first]))
             failed[first - start + rows, design.subject[columns]] = True
         row, subject = np.argwhere(failed)[0].tolist()
         eta, models = self.simulator.effects(*numbered(self.key, jnp.uint32(self.first + start + row), 1))
@@ -182,16 +193,17 @@ class Simulated(Source):
         )
 
     def _predict(self) -> Float[np.ndarray, " observation"]:
-        with meanwhile(lambda: self._draw(0)):
-            values = np.asarray(predict(self.model, self.study), float)
+        values = np.asarray(predict(self.model, self.study), float)
         require_finite(self.model, self.study, values, {}, "PRED")
         return values
 
 
 class Stored(Source):
+    """Replicates in an array, with their PRED if it was given."""
+
     label = "as simulated elsewhere"
 
-    def __init__(self, study: Study, y: Any, pred: Any) -> None:
+    def __init__(self, study: Study, y: ArrayLike, pred: ArrayLike | None) -> None:
         self.study, self.y = study, np.array(y, float, order="C")
         self.endpoint, observations = study.design.endpoint, study.design.observations
         size = len(study.dv)
@@ -212,8 +224,8 @@ class Stored(Source):
             observations.refuse(~np.isfinite(self._pred), lambda _: "pred= is not finite. Correct it.")
         self.numbers, self.size = range(len(self.y)), min(default_tile(size), len(self.y))
 
-    def tile(self, start: int) -> Float[np.ndarray, "replicate observation"]:
-        return padded(self.y[self.first + start :][: self.size], self.size)
+    def tile(self, start: int) -> DataSet:
+        return DataSet(padded(self.y[self.first + start :][: self.size], self.size), np.zeros(self.size, bool))
 
     def _predict(self) -> Float[np.ndarray, " observation"]:
         if self._pred is not None:

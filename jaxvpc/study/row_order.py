@@ -56,9 +56,7 @@ def restarts(
     strayed = (washouts != washouts.groupby(occasion).transform("first")).to_numpy()
     table.refuse(
         strayed & ~undosed,
-        lambda i: (
-            f"OCC {table.text('OCC')[i]} returns after another has started TIME again. Keep its rows together."
-        ),
+        lambda i: f"OCC {table.text('OCC')[i]} returns after another has started TIME again. Keep its rows together.",
     )
     return restarted & ~np.isin(subject, subject[strayed])
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import jaxvpc
 from jaxvpc.checks.individuals.biases import strengths
+from jaxvpc.simulation.replicates import run_of
 
 from ..helpers import KEY, bolus_design, bolus_model, compilations
 
@@ -35,7 +36,7 @@ def test_a_missed_compartment_is_a_misfit_of_ipred_with_no_more_to_compile():
     study = data_from(jaxvpc.Model(two_compartments, effects=bolus_model().effects, error=bolus_model().error))
     replicates = jaxvpc.Replicates(bolus_model(label="initial values"), study, key=KEY, count=5)
     replicates.to_array()
-    estimates = jaxvpc.estimate_effects(replicates.source.model, study)
+    estimates = jaxvpc.estimate_effects(run_of(replicates).model, study)
     with compilations() as compiled:
         review = jaxvpc.compare_predictions(replicates, eta=estimates)
     assert not [name for name in compiled if "search" in name or "simulate" in name]

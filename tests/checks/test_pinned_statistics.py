@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxvpc
-from jaxvpc.checks.drivers.check import as_statistic
+from jaxvpc.checks.drivers.evidence import as_check
 
 from ..helpers import KEY, bolus_design, bolus_model, compilations
 
@@ -49,9 +49,9 @@ def test_expected_follows_a_changed_global_and_compiles_nothing_for_an_equal_sta
 
 
 def test_statistics_that_mean_the_same_are_one():
-    assert as_statistic(jaxvpc.CountBelow(1.0, by=["TIME"])) is as_statistic(jaxvpc.CountBelow(1.0, by=["TIME"]))
+    assert as_check(jaxvpc.CountBelow(1.0, by=["TIME"])) is as_check(jaxvpc.CountBelow(1.0, by=["TIME"]))
     others = jaxvpc.CountBelow(1.0), jaxvpc.CountAbove(1.0), jaxvpc.CountBelow(1.5), jnp.mean, jnp.max
-    assert len({id(statistic) for statistic in map(as_statistic, others)}) == len(others)
+    assert len({id(statistic) for statistic in map(as_check, others)}) == len(others)
 
 
 def test_a_statistic_keeps_its_own_choice_of_records():

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxvpc._numerics.quantiles import column_quantiles, sort_within, sorted_quantiles
-from jaxvpc.summaries.curves import Layout
+from jaxvpc.summaries.curves import BinLayout
 
 
 @given(
@@ -28,6 +28,6 @@ def test_missing_replicates_are_left_out_of_a_band():
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_curves_lower_for_accelerators(precision, platform):
-    layout = Layout(np.arange(6), np.array([0, 2, 6]), np.array([0.05, 0.5]), "linear", None)
+    layout = BinLayout(np.arange(6), np.array([0, 2, 6]), np.array([0.05, 0.5]), "linear", None)
     kernel = jax.jit(lambda y: layout.curves(y, jnp.sign(y).astype(int)))
     assert "stablehlo.sort" in jax.export.export(kernel, platforms=[platform])(jnp.ones((3, 6))).mlir_module()

@@ -8,6 +8,8 @@ import numpy as np
 
 def results(**options):
     import jaxvpc
+    from jaxvpc.simulation.replicates import run_of
+    from jaxvpc.simulation.runtime.tile_functions import TileFunction
 
     from ..helpers import bolus_design, bolus_model
 
@@ -15,15 +17,18 @@ def results(**options):
     replicates = jaxvpc.Replicates(bolus_model(), study, key=jax.random.key(0), count=101, tile=8, **options)
     used = set()
 
-    def first(y):
+    run, later = run_of(replicates), run_of(replicates[3:])
+
+    def first(start):
+        y = later.source.tile(start).values
         used.update(device.id for device in y.devices())
         return np.asarray(y)[:, 0]
 
     found = {
-        "values": replicates[3:].stack(first),
+        "values": run.driver.stack_tiles(later.source, first),
         "few": replicates[:3].to_array(),
         "vpc": jaxvpc.vpc(replicates).to_frame().select_dtypes(float).to_numpy(),
-        "sum": replicates.total(lambda start: replicates.rows(start).sum(axis=0)),
+        "sum": run.total(TileFunction(lambda _, data, places: data.values.sum(axis=0), takes_numpy=True)),
     }
 
     def failing(start):
@@ -32,7 +37,7 @@ def results(**options):
         return 0
 
     try:
-        replicates.total(failing)
+        run.driver.add_tiles(run.source, failing)
     except ValueError as error:
         found["failed"] = float(str(error) == "the last tile")
     return found, sorted(used)

@@ -14,8 +14,9 @@ from jaxtyping import Array, Float
 from jaxvpc._numerics.arrays import as_float, float_dtype, is_concrete
 from jaxvpc._numerics.cache import Cache
 from jaxvpc._numerics.random import as_key
-from jaxvpc.checks.drivers.check import as_statistic
+from jaxvpc.checks.drivers.evidence import as_check
 from jaxvpc.checks.smooth import Cells, OfStatistic, OfVPC, Smooth, Spread
+from jaxvpc.checks.statistics.base import StatisticPlan
 from jaxvpc.checks.vpc.result import VPC
 from jaxvpc.engine.planning import endpoint_column, for_study, plan_for
 from jaxvpc.engine.prediction import predict, predict_columns
@@ -23,7 +24,7 @@ from jaxvpc.errors import StudyError, require_count
 from jaxvpc.grouping.selection import Columns
 from jaxvpc.model.model import Model
 from jaxvpc.model.predicted import Predicted
-from jaxvpc.simulation.replicates import MAX_COUNT
+from jaxvpc.simulation.run import MAX_COUNT
 from jaxvpc.simulation.simulate import Simulator, numbered
 from jaxvpc.simulation.targets import Target, resolve
 from jaxvpc.simulation.tile_size import tile_for
@@ -80,7 +81,7 @@ def smooth_form(statistic: Any, study: Study, model: Model | None) -> Smooth:
     """The latest few are kept, so that a second call compiles nothing."""
     design, asked = study.design, []
     endpoint = design.endpoint if model is None else endpoint_column(model, study)
-    statistic = statistic if isinstance(statistic, VPC) else as_statistic(statistic)
+    statistic = statistic if isinstance(statistic, VPC) else as_check(statistic)
     # JAX converts a NumPy array that a program closes over only once, whatever the precision is later.
     kept = _FORMS.get((design, float_dtype()), dict)
     if (statistic, endpoint) in kept:
@@ -95,13 +96,19 @@ def smooth_form(statistic: Any, study: Study, model: Model | None) -> Smooth:
 
     form: Smooth
     if isinstance(statistic, VPC):
-        if statistic.plan.design != design:
+        if statistic._check.design != design:
             raise StudyError("This VPC is of another study.")
-        form = OfVPC(statistic.plan, pd.concat([statistic.to_frame(), statistic.censored], ignore_index=True))
+        form = OfVPC(statistic._check.plan, pd.concat([statistic.to_frame(), statistic.censored], ignore_index=True))
     else:
-        units = statistic.units(Columns(design, pred, endpoint))
+        units = statistic._units(Columns(design, pred, endpoint))
         limits = design.known_limits() if design.has_limits else None
-        form = OfStatistic(statistic, units, limits, design.subject.astype(np.int32), statistic.cells(units))
+        form = OfStatistic(
+            statistic,
+            units,
+            limits,
+            design.subject.astype(np.int32),
+            statistic.labels(StatisticPlan(units, None), None),
+        )
     if not asked:
         kept[statistic, endpoint] = form
         if len(kept) > _REMEMBERED:

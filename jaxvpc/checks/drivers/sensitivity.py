@@ -19,10 +19,10 @@ from jaxvpc.checks.smooth import Cells, OfVPC, Smooth, Spread
 from jaxvpc.engine.planning import plan_for
 from jaxvpc.model.parameters import NamedParameters
 from jaxvpc.model.refusal import singular_effects
-from jaxvpc.simulation.replicates import Replicates, require_replicates
+from jaxvpc.simulation.host import FailedTile
+from jaxvpc.simulation.replicates import Replicates, host_driver, run_of
 from jaxvpc.simulation.runtime.kernels import compiled
 from jaxvpc.simulation.simulate import Simulator, numbered
-from jaxvpc.simulation.sources import NotFinite
 from jaxvpc.simulation.targets import Conditional
 from jaxvpc.study.study import Study
 from jaxvpc.study.table import canonical
@@ -196,7 +196,7 @@ def sensitivity(
         parameters: Names as in ``parameters(model)``. By default, all.
         columns: Also AMT or covariates, each as a factor, now 1, on the whole column.
     """
-    source = require_replicates(replicates).simulated("Sensitivities")
+    source = run_of(replicates).simulated("Sensitivities")
     if source.simulator.drawn is not None:
         raise ValueError("Sensitivities are taken at one set of parameters. Leave out uncertainty=.")
     model, study, named = source.model, replicates.study, NamedParameters(source.model)
@@ -220,12 +220,12 @@ def sensitivity(
             lambda x: np.asarray(x, float)[..., : replicates.count - start, :], kernel(np.uint32(source.first + start))
         )
         if not np.isfinite(value).all():
-            raise NotFinite(start)
+            raise FailedTile(start)
         terms = np.stack(np.broadcast_arrays(weight, value, weight_slope, value_slope))
         with np.errstate(invalid="ignore"):
             return np.einsum("iprc,jprc->ijcp", terms, terms)
 
-    totals = replicates.total(products)
+    totals = host_driver(run_of(replicates)).add_tiles(source, products)
     at = np.r_[np.asarray(named.values(model), float)[places], np.ones(len(scaled))]
     undefined = _undefined(varied, steps, ~np.isfinite(totals[0, 3]).all(axis=0))
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -248,7 +248,7 @@ def sensitivity(
 def _cells(replicates: Replicates, statistic: Any, form: Smooth) -> pd.DataFrame:
     """With the SDs of the real summaries: those of a count's smooth form lack the residual variance."""
     if isinstance(form, OfVPC):
-        keys = [name for name in (*form.plan.settings.stratify, *_VPC_KEYS) if name in form.cells]
+        keys = [name for name in (*form.plan.stratify, *_VPC_KEYS) if name in form.cells]
         return form.cells[[*keys, "observed"]].assign(sd=statistic.deviations)
     cells = form.cells.drop(columns=["n", "left", "right"], errors="ignore")
     if np.isnan(np.asarray(replicates.study.dv)).any():

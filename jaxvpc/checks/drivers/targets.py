@@ -1,18 +1,19 @@
 """One statistic under the population and the conditional target."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from jaxvpc._numerics.ranks import extremeness, global_p_value
-from jaxvpc.checks.drivers.check import Check, check, for_printing
+from jaxvpc.checks.drivers.check import check
+from jaxvpc.checks.drivers.evidence import CheckLike
 from jaxvpc.checks.individuals.estimates import Shrinkage, given_or_estimated
+from jaxvpc.checks.ranges import CheckResult, for_printing
 from jaxvpc.checks.result import Result, number
-from jaxvpc.checks.statistics import Count, Statistic
-from jaxvpc.simulation.replicates import Replicates, require_replicates
+from jaxvpc.engine.prediction import EtaLike
+from jaxvpc.simulation.replicates import Replicates, run_of
 from jaxvpc.simulation.targets import Conditional, Population, PosteriorDraw
 
 if TYPE_CHECKING:
@@ -23,10 +24,13 @@ HIGH_SHRINKAGE = 0.3
 
 @dataclass(frozen=True, repr=False, eq=False)
 class TargetComparison(Result):
-    population: Check
-    conditional: Check
+    """What ``compare_targets`` returns."""
+
+    population: CheckResult
+    conditional: CheckResult
     shrinkage: Shrinkage
     reading: str
+    """In words: where the mismatch, if there is one, is likely to lie."""
     notes: tuple[str, ...]
 
     @property
@@ -39,8 +43,16 @@ class TargetComparison(Result):
         tables = {"population": self.population.to_frame(), "conditional": self.conditional.to_frame()}
         return pd.concat(tables, names=["target"]).reset_index(0).sort_index(kind="stable").reset_index(drop=True)
 
-    def plot(self, *, ax: Any = None, xlabel: str | None = None) -> "Figure":
-        """The two targets side by side, on shared limits. ``ax`` takes a pair of Axes for each row of panels."""
+    def plot(self, *, ax: object = None, xlabel: str | None = None) -> "Figure":
+        """The two targets side by side, on shared limits.
+
+        Args:
+            ax: A pair of matplotlib Axes for each row of panels. By default, those of a new figure.
+            xlabel: By default, the statistic's name.
+
+        Returns:
+            The figure.
+        """
         from jaxvpc.plots.check import plot_checks
 
         settings = self.population.settings
@@ -50,13 +62,13 @@ class TargetComparison(Result):
             level=settings.level,
             title=[f"{settings.statistic}; {settings.count:,} replicates", str(self.shrinkage)],
             label=str(settings.statistic) if xlabel is None else xlabel,
-            whole=isinstance(settings.statistic, Count),
+            whole=pd.api.types.is_integer_dtype(self.population.table["observed"]),
             ax=ax,
         )
 
     def _summary(self) -> tuple[list[str], pd.DataFrame]:
         settings = self.population.settings
-        calibrated = "Calibrated p" if settings.statistic.of == "residual" else "Population p"
+        calibrated = "Calibrated p" if _of_residuals(self.population) else "Population p"
         lines = [
             f"{settings.statistic}; {settings.count:,} replicates under each target",
             f"lower to upper: the replicates' central {100 * settings.level:g}%",
@@ -66,34 +78,48 @@ class TargetComparison(Result):
 
 
 def compare_targets(
-    replicates: Replicates, statistic: Statistic | Callable[[Any], Any], *, eta: Any = None, level: float = 0.9
+    replicates: Replicates, statistic: CheckLike, *, eta: EtaLike | None = None, level: float | None = None
 ) -> TargetComparison:
     """Check a statistic under both targets, with the model, study, key and count of ``replicates``.
 
-    The conditional target uses ``eta``, or else the effects of conditional replicates, or else ``estimate_effects``.
+    Args:
+        replicates: Of a model, under either target.
+        statistic, level: As for ``check``. The check's result must be the usual table of ranges.
+        eta: The conditional target's effects. By default those of conditional replicates, or ``estimate_effects``.
+
+    Returns:
+        Both results, and what their difference points toward.
     """
-    source = require_replicates(replicates).simulated("Both targets")
+    source = run_of(replicates).simulated("Both targets")
     model, study = source.model, source.study
     if eta is None and isinstance(source.target, Conditional):
         eta = PosteriorDraw(source.target.eta) if source.target.drawn else source.target.eta
     aligned, _, _, shrinkage, problems = given_or_estimated(model, study, eta)
     population = check(replicates.with_target(Population()), statistic, level=level)
+    if not isinstance(population, CheckResult):
+        raise TypeError(f"compare_targets takes a statistic, or a check with a table of ranges; not {statistic}.")
     conditional = check(replicates.with_target(Conditional(aligned if eta is None else eta)), statistic, level=level)
+    assert isinstance(conditional, CheckResult)
     reading = _reading(
         _differs(population),
         _differs(conditional),
-        residuals=population.settings.statistic.of == "residual",
+        residuals=_of_residuals(population),
         shrunk=shrinkage.largest > HIGH_SHRINKAGE,
     )
     return TargetComparison(population, conditional, shrinkage, reading, (*population.notes, *problems))
 
 
-def _differs(result: Check) -> bool:
+def _of_residuals(result: CheckResult) -> bool:
+    """Whether the effects are estimated afresh in each data set, under the population target."""
+    return getattr(result.settings.statistic, "of", None) == "residual"
+
+
+def _differs(result: CheckResult) -> bool:
     """For several values, judge them together: some would leave their ranges by chance."""
     if len(result.table) == 1:
         return bool(result.outside)
     shares = extremeness(np.vstack([result.observed, result.values]).astype(float), "two-sided")
-    return global_p_value(shares) < 1 - result.settings.level
+    return bool(global_p_value(shares) < 1 - result.settings.level)
 
 
 def _reading(population: bool, conditional: bool, *, residuals: bool, shrunk: bool) -> str:

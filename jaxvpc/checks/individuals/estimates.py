@@ -20,7 +20,7 @@ from jaxvpc.inference.posterior import Posterior, posterior_for
 from jaxvpc.model.model import Model
 from jaxvpc.model.predicted import Predicted
 from jaxvpc.simulation.failures import require_finite
-from jaxvpc.simulation.replicates import MAX_COUNT
+from jaxvpc.simulation.run import MAX_COUNT
 from jaxvpc.simulation.runtime.kernels import compiled
 from jaxvpc.simulation.targets import PosteriorDraw
 from jaxvpc.study.endpoints import label_index

@@ -21,7 +21,7 @@ from jaxvpc.errors import SimulationError, StudyError
 from jaxvpc.inference.modes import usual_starts
 from jaxvpc.inference.posterior import posterior_for
 from jaxvpc.model.model import Model
-from jaxvpc.simulation.replicates import Replicates
+from jaxvpc.simulation.replicates import Replicates, in_order, run_of
 from jaxvpc.study.study import Study, censor
 
 _STAGES = (9, 19, 39, 79)
@@ -88,7 +88,7 @@ def reference_replicates(model: Model, study: Study, key: Key[Array, ""] | None)
 
 def replicates_like(replicates: Replicates) -> Replicates:
     """Enough replicates of new subjects, from the program that these have compiled."""
-    source = replicates.simulated("Individual predictions")
+    source = run_of(replicates).simulated("Individual predictions")
     return Replicates(
         source.model, source.study, key=source.key, count=_STAGES[-1], uncertainty=source.uncertainty, tile=source.size
     )
@@ -100,7 +100,7 @@ def _judge(
     """Each pattern's measure in the data and in the replicates, and whether it is a misfit."""
     if not patterns:
         return {}
-    study, model = replicates.study, replicates.simulated("Individual predictions").model
+    study, model = replicates.study, run_of(replicates).simulated("Individual predictions").model
     group, subjects = subject_groups(records, endpoint)
     labels = [tuple(row) for row in subjects[endpoint].to_numpy()]
     endpoints = list(dict.fromkeys(labels))
@@ -114,7 +114,7 @@ def _judge(
             return strengths(np.where(side == 0, y - predict(y, side), np.nan), group, of_group)
 
         found = measure(np.asarray(study.dv, float)[None], np.asarray(study.censored)[None])
-        simulated = (y[None] for tile in replicates.batches(replicates.source.size) for y in tile)
+        simulated = (y[None] for tile in in_order(run_of(replicates), run_of(replicates).source.size) for y in tile)
         for count, y in enumerate(simulated, 1):
             found = np.concatenate([found, measure(*censor(y, limits))])
             if count in _STAGES:

@@ -23,7 +23,7 @@ from jaxvpc.model.model import Model
 from jaxvpc.model.predicted import Predicted
 from jaxvpc.model.residual import Error
 from jaxvpc.simulation.failures import require_finite
-from jaxvpc.simulation.replicates import Replicates
+from jaxvpc.simulation.replicates import Replicates, run_of
 from jaxvpc.simulation.runtime.kernels import compiled
 from jaxvpc.study.censoring import Limit
 from jaxvpc.study.reading.pairing import name_keys, pair
@@ -136,7 +136,7 @@ def compare_predictions(
         if other is not None or key is not None:
             raise TypeError("Replicates hold their own study and key. Give compare_predictions only eta= and summary=.")
         replicates = replicates_like(source)
-        source, other = replicates.simulated("Individual predictions").model, replicates.study
+        source, other = run_of(replicates).simulated("Individual predictions").model, replicates.study
     if isinstance(source, Model):
         if more or reading or any(option is not None for option in (columns, error, lloq, uloq)):
             raise TypeError("With a model and a study, compare_predictions takes only eta=, key= and summary=.")

@@ -8,7 +8,7 @@ from jaxvpc._numerics.quantiles import column_quantiles
 from jaxvpc.checks.npde.tests import Ranks
 from jaxvpc.grouping.bin_rules import EqualCount
 from jaxvpc.grouping.binning import Groups, bin_observations
-from jaxvpc.summaries.curves import Layout
+from jaxvpc.summaries.curves import BinLayout
 from jaxvpc.summaries.normality import normal_scores
 
 _PERCENTILES = np.array([5, 50, 95])
@@ -33,7 +33,7 @@ def bands(
     def curves(groups: Groups, used: np.ndarray) -> pd.DataFrame:
         kept, index = np.unique(np.r_[-1, np.where(used, groups.index, -1)], return_inverse=True)
         groups = Groups(groups.table.iloc[kept[1:]], index[1:] - 1)
-        values = Layout(groups.order, groups.bounds, _PERCENTILES / 100).curves(scores, None).percentiles
+        values = BinLayout(groups.order, groups.bounds, _PERCENTILES / 100).curves(scores, None).percentiles
         rows = groups.table.iloc[np.repeat(np.arange(len(groups.table)), len(_PERCENTILES))].reset_index(drop=True)
         return rows.assign(percentile=np.tile(_PERCENTILES, len(groups.table))).join(summary(np.asarray(values)))
 

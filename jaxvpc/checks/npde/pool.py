@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxvpc._numerics.random import as_key
 from jaxvpc.grouping.binning import split
-from jaxvpc.simulation.replicates import Replicates
+from jaxvpc.simulation.run import Run
 from jaxvpc.study.study import censor
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ Rows = Float[np.ndarray, "dataset observation"]
 _POOL_VALUES, _LEAST_POOL, _MOST_POOL = 2**25, 199, 1999
 
 
-def pool_size(replicates: Replicates, least: int = 0) -> int:
+def pool_size(replicates: Run, least: int = 0) -> int:
     """Ranks need all their data sets at once, so a test of them uses the first replicates alone."""
     fitting = int(np.clip(_POOL_VALUES // len(replicates.study.dv), _LEAST_POOL, _MOST_POOL))
     return min(max(fitting, least), replicates.count)
@@ -37,7 +37,7 @@ def in_parallel(function: Callable[[Any], T], items: Iterable[Any], threads: int
         return list(pool.map(function, items))
 
 
-def _whole_numbers(pool: Rows, replicates: Replicates) -> Bool[np.ndarray, " observation"]:
+def _whole_numbers(pool: Rows, replicates: Run) -> Bool[np.ndarray, " observation"]:
     """The records of the endpoints that are whole numbers in every replicate."""
     whole = (pool[:4] == np.round(pool[:4])).all(axis=0)
     whole[whole] = (pool[:, whole] == np.round(pool[:, whole])).all(axis=0)
@@ -52,7 +52,7 @@ class Completion:
     predictive distribution beyond the limit. A discrete value is spread evenly over its unit.
     """
 
-    def __init__(self, replicates: Replicates, pool: Rows, seed: list[int]) -> None:
+    def __init__(self, replicates: Run, pool: Rows, seed: list[int]) -> None:
         design = replicates.study.design
         self.seed, self.pooled = seed, len(pool)
         self.limits = design.known_limits() if design.has_limits else None

@@ -18,7 +18,8 @@ from jaxvpc.errors import listing, require_choice
 from jaxvpc.grouping.bin_rules import Bins
 from jaxvpc.grouping.binning import bin_observations, split
 from jaxvpc.grouping.selection import as_names, select
-from jaxvpc.simulation.replicates import Replicates, require_replicates
+from jaxvpc.simulation.replicates import Replicates, run_of
+from jaxvpc.simulation.run import Run
 from jaxvpc.simulation.runtime.devices import cores
 from jaxvpc.simulation.sources import Simulated
 from jaxvpc.study.study import Study, censor
@@ -124,8 +125,8 @@ class NPDE(Result):
 
 
 class _Plan:
-    def __init__(self, replicates: Replicates, **options: Any) -> None:
-        columns, design = require_replicates(replicates).columns, replicates.study.design
+    def __init__(self, replicates: Run, **options: Any) -> None:
+        columns, design = replicates.columns, replicates.study.design
         options["covariates"] = as_names(options["covariates"], ())
         self.settings = settings = NPDESettings(**options, count=replicates.count, target=replicates.source.label)
         require_choice("decorrelation", settings.decorrelation, get_args(Decorrelation))
@@ -145,7 +146,7 @@ class _Plan:
         for name in settings.covariates:
             columns.require_design(name)
         covariates = [contrasts(table.require_filled(name, "for its test")) for name in settings.covariates]
-        self.raw = np.asarray(replicates.head(pool_size(replicates, 2 * longest)), float)
+        self.raw = np.asarray(replicates.first(pool_size(replicates, 2 * longest)).values(), float)
         seed = seed_of(settings.key)
         self.complete = Completion(replicates, self.raw, seed)
         self.pool = np.ascontiguousarray(self.complete(self.raw, 0).T)
@@ -202,8 +203,8 @@ def npde(
         level: That of the bands.
         key: A JAX key for those draws, and for breaking ties. The default is fixed.
     """
-    plan = _Plan(**locals())
-    study, test, valid = replicates.study, plan.test, not replicates.source.fitted
+    plan = _Plan(**locals() | {"replicates": run_of(replicates)})
+    study, test, valid = replicates.study, plan.test, not run_of(replicates).source.fitted
     study.require_observations()
     verdict = test(plan.completed(study), plan.pool, cores())
     p_values = {name: p for name, p in verdict.p_values.items() if valid and not np.isnan(p)}
@@ -245,7 +246,7 @@ def npde(
 
 def npde_p_values(replicates: Replicates, y: Rows, **options: Any) -> Any:
     """For ``power``: a function from the number of one of these data sets to its p-values."""
-    plan, design = _Plan(replicates, **options), replicates.study.design
+    plan, design = _Plan(run_of(replicates), **options), replicates.study.design
     endpoint = plan.test.endpoints.index
 
     def test(index: int) -> dict[str, float]:

@@ -9,7 +9,9 @@ import scipy
 from jaxtyping import Bool, Float, Int
 
 from jaxvpc.checks.npde.pool import Rows, in_parallel
-from jaxvpc.simulation.replicates import Replicates
+from jaxvpc.simulation.host import sound_values
+from jaxvpc.simulation.replicates import host_driver
+from jaxvpc.simulation.run import Run
 from jaxvpc.summaries.whitening import Decorrelation, whitening_matrices
 
 Chunk = Int[np.ndarray, "profile record"]
@@ -36,7 +38,7 @@ class Passes:
 
     def __init__(
         self,
-        replicates: Replicates,
+        replicates: Run,
         pool: Float[np.ndarray, "observation replicate"],
         complete: Callable[[Rows, int], Rows],
         threads: int,
@@ -49,10 +51,14 @@ class Passes:
             return in_parallel(lambda i: function(i, self.pool[chunks[i]]), range(len(chunks)), self.threads)
 
         def work(start: int) -> list[Any]:
-            y = np.ascontiguousarray(self.complete(replicates.rows(start), start).T)
+            y = np.ascontiguousarray(
+                self.complete(
+                    np.asarray(sound_values(replicates.source, start), float)[: replicates.count - start], start
+                ).T
+            )
             return [function(i, y[chunk]) for i, chunk in enumerate(chunks)]
 
-        return replicates.total(work)
+        return host_driver(replicates).add_tiles(replicates.source, work)
 
 
 def discrepancies(

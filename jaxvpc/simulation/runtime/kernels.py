@@ -12,12 +12,9 @@ from jax.tree_util import PyTreeDef
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxvpc._numerics import unstable
-from jaxvpc._numerics.arrays import shape_of
 from jaxvpc._numerics.backend import current_backend
-from jaxvpc._numerics.cache import Cache
 
 T = TypeVar("T")
-_BY_FINGERPRINT: Cache[tuple[str, PyTreeDef], Callable[..., PyTree]] = Cache(32)
 
 
 def compiled(function: Callable[..., T]) -> Callable[..., Callable[[PyTree], T]]:
@@ -72,27 +69,3 @@ def digest(text: str, arrays: Iterable[ArrayLike]) -> str:
         values = np.asarray(jax.random.key_data(array) if is_key else array)
         total.update(f"{values.dtype}{values.shape}".encode() + values.tobytes())
     return total.hexdigest()
-
-
-def tile_function(function: Callable[..., PyTree], *, numpy: bool = True) -> Callable[..., PyTree]:
-    """Compile a function of whole tiles, unless one that computes the same has been.
-
-    Args:
-        numpy: The function takes NumPy arrays too. Where the backend has ``numpy_summaries``, it gets those instead.
-    """
-
-    @functools.cache
-    def kernel(*shapes: jax.ShapeDtypeStruct | None) -> Callable[..., PyTree]:
-        own = jax.jit(lambda *tiles: function(*tiles))
-        name = fingerprint(own, *shapes)
-        if name is None:
-            return own
-        # The results' structure is no part of the fingerprint.
-        return _BY_FINGERPRINT.get((name, jax.tree.structure(own.eval_shape(*shapes))), lambda: own)
-
-    def call(*tiles: ArrayLike | None) -> PyTree:
-        if numpy and current_backend().numpy_summaries:
-            return function(*(None if tile is None else np.asarray(tile) for tile in tiles))
-        return kernel(*jax.tree.map(shape_of, tiles))(*tiles)
-
-    return call

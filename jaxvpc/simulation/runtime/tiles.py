@@ -25,7 +25,7 @@ def with_own_settings(function: Callable[..., Any], device: Any) -> Callable[...
 
 
 @contextlib.contextmanager
-def meanwhile(function: Callable[[], object]) -> Iterator[None]:
+def compiling_alongside(function: Callable[[], object]) -> Iterator[None]:
     """If the block takes long enough to be compiling, let another core compile ``function`` too.
 
     A failure is left for the call that needs the result to raise.

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from jaxvpc.engine.planning import schedule_for
 from jaxvpc.errors import StudyError, listing
 from jaxvpc.files import clear_drafts
+from jaxvpc.simulation.dataset import DataSet
 from jaxvpc.simulation.runtime.checkpoint import cover, kept_in
 from jaxvpc.simulation.runtime.devices import default_tile
 from jaxvpc.simulation.sources import Simulated, Source, padded
@@ -120,12 +121,12 @@ class Streamed(Source):
         self.parts = {holder: Part(folder, holder, self.about, len(self.index)) for holder in self.kept}
         self.size = min(default_tile(len(self.index) // 4 + 1), self.count)
 
-    def tile(self, start: int) -> Float[np.ndarray, "replicate observation"]:
+    def tile(self, start: int) -> DataSet:
         parts = []
         for stretch, holder in cover(self.numbers[start : start + self.size], self.kept):
             assert holder is not None
             parts.append(self.parts[holder].read(stretch))
-        return padded(np.concatenate(parts, dtype=float), self.size)
+        return DataSet(padded(np.concatenate(parts, dtype=float), self.size), np.zeros(self.size, bool))
 
     def _predict(self) -> Float[np.ndarray, " observation"]:
         return self.index["PRED"].to_numpy(float)

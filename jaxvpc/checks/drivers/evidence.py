@@ -1,0 +1,92 @@
+"""The steps of a check, in their order. Every driver, on the host or under tracing, goes through these."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Protocol, runtime_checkable
+
+import jax
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
+
+from jaxvpc._numerics.either import Either, namespace
+from jaxvpc.checks.base import Check, Evidence, Prepared, Verdict, summariser
+from jaxvpc.checks.statistics.custom import Custom
+from jaxvpc.simulation.dataset import observed_data
+from jaxvpc.simulation.run import Run
+
+
+@runtime_checkable
+class HasCheck(Protocol):
+    """Something that stands for a check, as the result of ``vpc`` does for a VPC with its own bins."""
+
+    def _as_check(self) -> Check: ...
+
+
+CheckLike = Check | HasCheck | Callable[[Float[Array, " observation"]], ArrayLike]
+
+
+def as_check(given: CheckLike, **settings: object) -> Check:
+    """A private copy of the check, with these of its settings changed. A bare function of the values is ``Custom``."""
+    if isinstance(given, type):
+        raise TypeError(f"A check is an instance, such as {given.__name__}(), and not the class.")
+    if isinstance(given, HasCheck):
+        given = given._as_check()
+    elif hasattr(given, "check_class"):
+        raise TypeError(f"This function takes Replicates. Pass {given.check_class.__name__}() with its options.")
+    elif not isinstance(given, Check):
+        if not callable(given):
+            raise TypeError(
+                f"A check is a statistic such as Mean() or CountBelow(1.0), a Check, or a function of y; not {given!r}."
+            )
+        given = Custom(given)
+    return given._pinned(**settings)
+
+
+def prepare(check: Check[Prepared], run: Run) -> Prepared:
+    """The check's plan, if the study suits it."""
+    design = run.study.design
+    if design.truncated and not check.allows_absent_records:
+        design.known_limits()  # Raises, with the way out.
+    return check.prepare(run)
+
+
+def weigh(check: Check[Prepared], run: Run) -> Evidence[Prepared]:
+    """Prepare, summarise the observed data, gather the replicates, and compare."""
+    plan, data = prepare(check, run), observed_data(run.study)
+    observed = jax.tree.map(lambda rows: rows[0], run.apply(summariser(check, plan), data))
+    unobserved = namespace(data.values).isnan(data.values).any()
+    observed = nan_where(unobserved, observed)
+    replicated = check.gather(plan, run)
+    verdict = judge(check, plan, observed, replicated)
+    return Evidence(run, plan, observed, replicated, _without_test(verdict, unobserved | run.source.fitted))
+
+
+def judge(check: Check[Prepared], plan: Prepared, observed: PyTree, replicated: PyTree) -> Verdict:
+    """``check.compare``, with a bare p-value made a ``Verdict``."""
+    found = check.compare(plan, observed, replicated)
+    if isinstance(found, Verdict):
+        return found
+    is_number = isinstance(found, float | np.floating | jax.Array | np.ndarray) and not np.ndim(found)
+    if not is_number or np.result_type(found).kind != "f":
+        raise TypeError(f"{type(check).__name__}.compare must return one p-value, or a Verdict; not {found!s:.60}.")
+    return Verdict(found)
+
+
+def nan_where(condition: Bool[Either, ""] | np.bool_, tree: PyTree) -> PyTree:
+    """The tree, with NaN for all its floating-point numbers if the condition holds."""
+    if not isinstance(condition, jax.Array) and not condition:
+        return tree
+
+    def blank(leaf: object) -> object:
+        is_float = isinstance(leaf, float) or (
+            hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, np.floating)
+        )
+        return namespace(condition, leaf).where(condition, np.nan, leaf) if is_float else leaf
+
+    return jax.tree.map(blank, tree)
+
+
+def _without_test(verdict: Verdict, condition: Bool[Either, ""] | np.bool_) -> Verdict:
+    """Without observed values, or against effects that were fitted to them, the ranks make no p-value."""
+    names = [field.name for field in dataclasses.fields(verdict) if field.name.startswith("p_value")]
+    return dataclasses.replace(verdict, **{name: nan_where(condition, getattr(verdict, name)) for name in names})
