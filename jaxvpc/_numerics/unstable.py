@@ -7,9 +7,10 @@ jumps of an expectation are found. If it fails, those and checkpoints are refuse
 """
 
 import contextlib
+import contextvars
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, ParamSpec, Protocol, TypeVar
 
@@ -113,9 +114,28 @@ class ThreadSetting(Protocol):
 _OWN_SETTINGS: list[ThreadSetting] = []
 
 
+class _PlainSetting:
+    """A ``ThreadSetting`` that jit does not know of, so a program that was traced under another value may be reused."""
+
+    def __init__(self) -> None:
+        self._variable = contextvars.ContextVar[object]("setting", default=None)
+
+    @property
+    def value(self) -> object:
+        return self._variable.get()
+
+    @contextlib.contextmanager
+    def __call__(self, value: object, /) -> Iterator[None]:
+        token = self._variable.set(value)
+        try:
+            yield
+        finally:
+            self._variable.reset(token)
+
+
 def thread_setting() -> ThreadSetting:
     """A new setting, None at first. As JAX's own, it is part of jit's cache key, and ``with_jax_settings`` keeps it."""
-    _OWN_SETTINGS.append(jax.make_user_context(None))
+    _OWN_SETTINGS.append(jax.make_user_context(None) if hasattr(jax, "make_user_context") else _PlainSetting())
     return _OWN_SETTINGS[-1]
 
 
