@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxvpc.errors import ModelError, listing, require_choice
 from jaxvpc.pk.solver import Solver, Status
@@ -16,6 +16,13 @@ from jaxvpc.pk.stepping.field import Field, LatestDose, argument_count
 from jaxvpc.pk.stepping.formula import Formula
 from jaxvpc.pk.stepping.nonlinear import Nonlinear
 from jaxvpc.pk.structure import Dosing, Parameter
+
+if TYPE_CHECKING:
+    from diffrax import AbstractSolver
+
+Scalar = Float[Array, ""]
+Derivatives = Callable[..., Mapping[str, ArrayLike] | Sequence[ArrayLike] | Array]
+"""The user's right-hand side, which takes two arguments or three."""
 
 
 class Dose:
@@ -27,11 +34,19 @@ class Dose:
         elapsed: The time since then.
     """
 
-    def __init__(self, latest: Sequence[LatestDose], names: tuple[Any, ...], number: int = 0) -> None:
+    def __init__(self, latest: Sequence[LatestDose], names: tuple[str | int, ...], number: int = 0) -> None:
         self._latest, self._names = latest, names
         self.amount, self.elapsed, self.time = latest[number]
 
     def __getitem__(self, compartment: int | str) -> "Dose":
+        """The latest dose into one compartment.
+
+        Args:
+            compartment: Its name, or its number from 1.
+
+        Returns:
+            That dose, whose attributes are all 0 before the first.
+        """
         names = self._names
         number = names.index(compartment) + 1 if isinstance(compartment, str) and compartment in names else compartment
         if number not in range(1, len(names) + 1):
@@ -54,19 +69,19 @@ class ODE(NamedStates):
             earlier doses has left. ``"cycle"`` repeats one interval in which the time runs from 0, as NONMEM does.
     """
 
-    derivatives: Callable[..., Any]
+    derivatives: Derivatives
     initial: tuple[Array, ...]
     solver: Solver = eqx.field(static=True)
     steady_state: str = eqx.field(static=True)
 
     def __init__(
         self,
-        derivatives: Callable[..., Any],
+        derivatives: Derivatives,
         *,
         initial: Mapping[str, Parameter] | Sequence[Parameter],
-        output: Callable[..., Any] | None = None,
-        solver: Any = None,
-        dosing: Mapping[Any, Dosing] | None = None,
+        output: Callable[..., ArrayLike | Mapping[str | int, ArrayLike]] | None = None,
+        solver: "Solver | str | AbstractSolver | None" = None,
+        dosing: Mapping[int, Dosing] | Mapping[str, Dosing] | Mapping[int | str, Dosing] | None = None,
         steady_state: Literal["history", "cycle"] = "history",
     ) -> None:
         require_choice("steady_state", steady_state, ("history", "cycle"))
@@ -79,30 +94,42 @@ class ODE(NamedStates):
 
     @property
     def tolerance(self) -> float:
+        """The relative error of a step."""
         return self.solver.relative
 
     @property
     def additive(self) -> bool:
-        """Whether no slope or switch depends on a state, and nothing on the doses."""
+        """Whether the effects of doses add up: no slope or switch depends on a state, and nothing on the doses."""
         size = self.compartments
 
-        def slopes(*arguments: Array) -> Any:
+        def slopes(*arguments: Scalar) -> tuple[Scalar, ...]:
             return jax.jvp(lambda *y: self._rates(*y, *arguments[size:]), arguments[:size], (jnp.ones(()),) * size)[1]
 
         field = Field.of(Formula(self._rates, argument_count(size)), size)
         curved = any(j < size for reads in Formula(slopes, argument_count(size)).reads for j in reads)
         return not (curved or field.switches.reads_state.any() or field.doses)
 
-    def rates(self, amounts: Sequence[Array], time: Array, latest: LatestDose) -> tuple[Array, ...]:
-        """The rates of change, in the compartments' order, if the latest dose into each were the same."""
+    def rates(self, amounts: Sequence[Array], time: Array, latest: LatestDose) -> tuple[Scalar, ...]:
+        """Call ``derivatives``, as if the latest dose into each compartment were the same.
+
+        Args:
+            amounts: The states, in the compartments' order.
+            time: The time.
+            latest: The latest dose.
+
+        Returns:
+            The rates of change, in the compartments' order and without infusions.
+        """
         return self._rates(*amounts, time, *latest * (self.compartments + 1))
 
-    def _rates(self, *arguments: Array) -> tuple[Array, ...]:
+    def _rates(self, *arguments: Array) -> tuple[Scalar, ...]:
+        """``derivatives`` as a function of plain numbers, in the order of ``argument_count``."""
         size, width = self.compartments, len(LatestDose._fields)
         latest = [LatestDose(*arguments[i : i + width]) for i in range(size + 1, len(arguments), width)]
         given = arguments[size], self.state(arguments[:size]), Dose(latest, self.names)
         rates = self.derivatives(*given[: arguments_of(self.derivatives)])
         ordered = self.in_order(rates, "The result of derivatives")
+        # Names in sorted order may be JAX's doing, and then CMT would count the wrong compartments.
         if self.keyed and tuple(rates) != self.names and list(self.names) == sorted(self.names, key=str):
             raise ModelError(
                 f"initial= has the order {listing(self.names, 40)}, and derivatives {listing(rates, 40)}. Write both "
@@ -111,10 +138,11 @@ class ODE(NamedStates):
         return ordered
 
     def system(self) -> Nonlinear:
+        """The traced equations with this individual's parameters, for the dosing walk to drive."""
         formula = Formula(self._rates, argument_count(self.compartments))
         status = jnp.where(self._valid(), 0.0, float(Status.OUT_OF_RANGE)).astype(float)
         field, solver = Field.of(formula, self.compartments), self.solver
-        if field.switches.count and not solver.own:
+        if field.switches.count and not solver.is_built_in:
             # Only the built-in steppers stop at switches. They take more steps than another solver may have been given.
             solver = dataclasses.replace(solver, method="auto", max_steps=max(solver.max_steps, Solver().max_steps))
         return Nonlinear(formula.release(), self.initial, status, field, solver, self.steady_state == "cycle")

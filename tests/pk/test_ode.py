@@ -33,8 +33,9 @@ def test_the_steppers_converge_at_their_order(stepper, order):
         return y * jnp.cos(t) - x**2, jnp.sin(x) - y * t
 
     field, steps = Field.of(Formula(rates, argument_count(2)), 2), 0.3 / 2.0 ** np.arange(3)
-    parameters = Parameters((), {}, np.full(3, 0.4), np.ones(3), {})
-    found, estimate = jax.jit(lambda: stepper(field, parameters, 0 * steps, (np.ones(3), np.full(3, 0.5)), steps))()
+    parameters = Parameters((), {}, jnp.full(3, 0.4), jnp.ones(3), {})
+    start = jnp.ones(3), jnp.full(3, 0.5)
+    found, estimate = jax.jit(lambda steps: stepper(field, parameters, 0 * steps, start, steps))(steps)
     exact = integrate.solve_ivp(
         lambda t, s: [s[1] * np.cos(t) - s[0] ** 2, np.sin(s[0]) - s[1] * t],
         (0.4, 0.7),

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float
 from jaxvpc._numerics.arrays import choose
 from jaxvpc.pk.cycle import Cycle
 from jaxvpc.pk.stepping.lanewise import lanewise
-from jaxvpc.pk.stepping.steady import Amounts
+from jaxvpc.pk.structure import Amounts
 
 if TYPE_CHECKING:
     from jaxvpc.pk.stepping.nonlinear import Trajectory
@@ -30,10 +30,14 @@ _REMEMBERED = 0.01
 
 
 class _HistorySearch(NamedTuple):
+    """The state of the search for a history that is long enough."""
+
     cycles: Float[Array, ""]
+    """The length of the next history to try."""
     latest: "Trajectory"
     found: Bool[Array, "row replicate"]
     done: Bool[Array, "row replicate"]
+    """Found, or given up."""
 
 
 def endless_history(
@@ -59,6 +63,7 @@ def endless_history(
 def _look_further_back(
     cycle: Cycle, start: "Trajectory", tolerance: Callable[["Trajectory"], Amounts], search: _HistorySearch
 ) -> _HistorySearch:
+    """Solve a history twice as long as the last. It is enough if it agrees, and its first state is forgotten."""
     shorter = search.latest.amounts
     # The solver passes over a lane that holds NaN.
     start = start._replace(amounts=tuple(jnp.where(search.done, np.nan, x) for x in start.amounts))

@@ -16,8 +16,10 @@ from jaxvpc.pk.structure import ByCompartment
 from jaxvpc.pk.switching.switches import LanePoint, Outcomes, Switches
 
 T = TypeVar("T")
-Lanes = Float[Array, "*direction lane"]
+Lanes = Float[Array, " lane"]
+"""A number in each lane. A lane is one individual in one replicate, and does not interact with the others."""
 States = tuple[Lanes, ...]
+"""One entry for each compartment. They are not stacked, so that XLA vectorises over the lanes."""
 
 
 class LatestDose(NamedTuple):
@@ -38,7 +40,9 @@ class Parameters(NamedTuple):
 
     closed_over: tuple[Array, ...]
     rates: ByCompartment
+    """Of the infusions that are running."""
     start: Lanes | None
+    """The time at which the interval starts, or None if the formula does not read the time."""
     stretch: Lanes
     """The interval's length over its value: 1, with the derivative that carries those of lags and durations."""
     doses: dict[int, LatestDose]
@@ -83,17 +87,20 @@ class Field:
 
     formula: Formula
     size: int
+    """The number of states."""
     switches: Switches
     mode: Mode | None = None
     """Without one, each switch gives what it gives at the point."""
 
     @classmethod
     def of(cls, formula: Formula, size: int) -> Self:
+        """The field of a formula that takes ``size`` states, and then the other arguments of ``argument_count``."""
         width = len(LatestDose._fields)
         since_doses = range(size + 1 + LatestDose._fields.index("elapsed"), argument_count(size), width)
         return cls(formula, size, Switches(formula, size, [size, *since_doses]))
 
     def holding(self, mode: Mode | None) -> Self:
+        """The same field, with its switches held at these outcomes."""
         return dataclasses.replace(self, mode=mode)
 
     @property
@@ -102,16 +109,18 @@ class Field:
         return {(i, j) for i, reads in enumerate(self.formula.reads) for j in reads if j < self.size}
 
     @property
-    def timed(self) -> bool:
+    def reads_time(self) -> bool:
+        """Whether the formula reads the time, or anything about a dose."""
         return any(j >= self.size for reads in self.formula.reads for j in reads)
 
     @property
     def doses(self) -> tuple[int, ...]:
+        """The compartments whose latest dose the formula reads; 0 is any."""
         read = {j - self.size - 1 for reads in self.formula.reads for j in reads if j > self.size}
         return tuple(sorted({j // len(LatestDose._fields) for j in read}))
 
     @property
-    def dated(self) -> bool:
+    def reads_date(self) -> bool:
         """Whether it matters when a regimen began: the formula reads the time other than against a dose's."""
         program = self.formula.program
         time, *doses = program.inputs[self.size :]
@@ -123,7 +132,7 @@ class Field:
         return bool(dates.intersection(program.outputs))
 
     @property
-    def timed_source(self) -> bool:
+    def has_timed_source(self) -> bool:
         """Whether empty compartments may fill at some times and not at others."""
         program = self.formula.program
         zero = [False] * len(program.closed_over) + [i < self.size for i in range(len(program.inputs))]
@@ -131,29 +140,33 @@ class Field:
         return any(self.size in reads and not vanishes for vanishes, reads in results)
 
     def __call__(self, parameters: Parameters, time: Lanes, y: States) -> States:
+        """The states' rates of change, infusions included, at a time counted from ``parameters.origin``."""
         return self.rates(parameters, time, y, None if self.mode is None else self.mode.held)
 
     def rates(self, parameters: Parameters, time: Lanes, y: States, held: Outcomes | None) -> States:
+        """The rates of change with the switches held at other outcomes, or with None not held at all."""
         changes = self._in_each_lane(self.switches.rates, parameters, time, y, held)
         inputs = parameters.rates
         return tuple(x + inputs[number] if number in inputs else x for number, x in enumerate(changes, 1))
 
     def room(self, parameters: Parameters, time: Lanes, y: States) -> list[Outcomes]:
-        """As in ``Switches``."""
+        """How far each operand is above its lower edge and below its upper one, and the outcome that it gives."""
         assert self.mode is not None
         return self._in_each_lane(self.switches.room, parameters, time, y, self.mode.held)
 
     def outcomes(self, parameters: Parameters, time: Lanes, y: States, keep: Bool[Array, "switch lane"]) -> Outcomes:
-        """As in ``Switches``."""
+        """What each switch gives at this point, if those marked in ``keep`` stay as they are held."""
         assert self.mode is not None
         return self._in_each_lane(self.switches.outcomes, parameters, time, y, self.mode.held, keep)
 
     def crossed(self, parameters: Parameters, time: Lanes, y: States) -> Bool[Array, "switch lane"]:
+        """Which switches would give an outcome other than the one that is held."""
         assert self.mode is not None
         outcomes, held = self.room(parameters, time, y)[2], self.mode.held
         return (outcomes != held) & ~(jnp.isnan(outcomes) & jnp.isnan(held))
 
     def gauges(self, parameters: Parameters, time: Lanes, y: States) -> Gauges:
+        """Where each switch's operand stands at this point, and how fast it moves."""
         flow = self(parameters, time, y)
         (below, above, _), (rate, _, _) = self.along(lambda time, y: self.room(parameters, time, y), flow, time, y)
         return Gauges(below, above, rate, self.crossed(parameters, time, y), flow)
@@ -170,7 +183,11 @@ class Field:
     def _in_each_lane(
         self, function: Callable[..., T], parameters: Parameters, time: Lanes, y: States, *more: Array | None
     ) -> T:
-        def one(parameters: Parameters, time: Array, y: States, *more: Array | None) -> T:
+        """Map a function of one ``LanePoint``, and of ``more``, over the lanes."""
+
+        def one(
+            parameters: Parameters, time: Float[Array, ""], y: tuple[Float[Array, ""], ...], *more: Array | None
+        ) -> T:
             unused = jnp.zeros(())
             arguments = [*y, unused if parameters.start is None else parameters.start]
             for number in range(self.size + 1):
@@ -181,7 +198,7 @@ class Field:
         return jax.vmap(one, in_axes=-1, out_axes=-1)(parameters, time, y, *more)
 
     def jacobian(self, parameters: Parameters, time: Lanes, y: States) -> dict[tuple[int, int], Lanes]:
-        """An infinite slope, as that of a root at zero, is taken as none."""
+        """The entries in ``pattern``, by row and column. An infinite slope, as of a root at zero, is taken as none."""
         pattern = self.pattern
         entries: dict[tuple[int, int], Lanes] = {}
         for j in range(self.size):
@@ -194,5 +211,6 @@ class Field:
         return entries
 
 
-def finite(x: Array) -> Array:
+def finite(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """x, with 0 in place of an infinity or NaN."""
     return jnp.where(jnp.abs(x) < jnp.inf, x, 0.0)

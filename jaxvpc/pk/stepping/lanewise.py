@@ -27,6 +27,7 @@ def lanewise(function: Callable[[Given], Found], given: Given) -> Found:
 
     def derivative(primals: tuple[list[Array]], tangents: tuple[list[Array]]) -> tuple[Found, Found]:
         changes = {i: change for i, change in enumerate(tangents[0]) if not isinstance(change, SymbolicZero)}
+        # Each number that a lane has in a varied leaf is a direction. All lanes are seeded at once.
         counts = [math.prod(change.shape[_LANE_AXES:]) for change in changes.values()]
         units = np.split(np.eye(sum(counts)), np.cumsum(counts)[:-1], axis=1)
 
@@ -45,6 +46,7 @@ def lanewise(function: Callable[[Given], Found], given: Given) -> Found:
 
             return jax.vmap(along, out_axes=(None, -1))(*map(jnp.asarray, units))
 
+        # By recursion, the Jacobian can be differentiated in its turn.
         result, jacobian = lanewise(with_jacobian, primals[0])
 
         def contract(slopes: Array) -> Array:

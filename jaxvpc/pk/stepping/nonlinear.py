@@ -14,46 +14,54 @@ from jaxvpc._numerics.arrays import choose
 from jaxvpc.pk.cycle import Cycle
 from jaxvpc.pk.solver import Solver, Status
 from jaxvpc.pk.stepping import sensitivities
-from jaxvpc.pk.stepping.adaptive import Control
+from jaxvpc.pk.stepping.control import Control
 from jaxvpc.pk.stepping.endless import endless_history
 from jaxvpc.pk.stepping.field import Field, LatestDose, Mode, Parameters, argument_count, finite
 from jaxvpc.pk.stepping.problem import Problem
-from jaxvpc.pk.stepping.steady import Amounts, steady_state
+from jaxvpc.pk.stepping.steady import steady_state
 from jaxvpc.pk.stepping.tolerances import absolute_tolerances
-from jaxvpc.pk.structure import Batched, ByCompartment, Reading, System
+from jaxvpc.pk.structure import Amounts, Batched, ByCompartment, Reading, System
 
 _STEADY_TIGHTENING = 10
 """A cycle's error adds up over the cycles that a steady state remembers."""
 
 
 class Trajectory(NamedTuple):
+    """The state that the dosing walk carries for an ODE."""
+
     amounts: Amounts
     doses: dict[int, LatestDose]
-    """As in ``Parameters``."""
+    """The latest into each compartment that the formula asks about; 0 is any."""
     control: Control
 
 
 class Nonlinear(System):
+    """An ``ODE`` for many individuals at once. Its methods are described in ``System``."""
+
     closed_over: tuple[Array, ...]
+    """Each individual's values of what the formula closed over."""
     starting: Amounts
     status: Batched
+    """What is known before any step: a ``Status`` other than OK if the individual cannot be solved."""
     field: Field = eqx.field(static=True)
     solver: Solver = eqx.field(static=True)
     repeats_one_cycle: bool = eqx.field(static=True)
+    """The ODE has ``steady_state="cycle"``."""
 
     @property
     def cyclic_clock(self) -> bool:
-        return self.repeats_one_cycle and self.field.dated
+        return self.repeats_one_cycle and self.field.reads_date
 
     def initial(self) -> Trajectory:
         zero = jnp.zeros_like(self.status)
         amounts = tuple(jnp.where(self.status == 0, x, np.nan) for x in self.starting)
         outcomes = jnp.zeros((*zero.shape, self.field.switches.count))
         mode = Mode(outcomes, outcomes, outcomes, zero) if self.field.switches.count else None
-        control = Control(zero, zero, (zero,) * len(amounts), self.status, mode)
+        control = Control(step=zero, stiff=zero, peaks=(zero,) * len(amounts), status=self.status, mode=mode)
         return Trajectory(amounts, dict.fromkeys(self.field.doses, LatestDose(zero, zero, zero)), control)
 
     def add(self, state: Trajectory, amounts: ByCompartment) -> Trajectory:
+        # After a dose, the length of the last step says nothing about the next.
         dosed = sum((jnp.abs(x) for x in amounts.values()), jnp.zeros(())) > 0
         control = state.control._replace(step=jnp.where(dosed, 0.0, state.control.step))
         return Trajectory(super().add(state.amounts, amounts), state.doses, control)
@@ -70,22 +78,25 @@ class Nonlinear(System):
     def advance(self, state: Trajectory, elapsed: Batched, rates: ByCompartment, start: Batched | None) -> Trajectory:
         shape = state.control.status.shape
         elapsed = jnp.broadcast_to(elapsed, shape)
+        # The steps are taken over a fixed length. A derivative in the interval's length enters as a stretch of time.
         length = lax.stop_gradient(jnp.where(elapsed > 0, elapsed, 1.0))
         stretch = 1 + jnp.where(elapsed > 0, elapsed - length, 0.0) / length
         doses = state.doses
         if self.cyclic_clock and start is not None:
             # The clock may have been set back since the dose.
             doses = {number: dose._replace(time=start - dose.elapsed) for number, dose in doses.items()}
-        parameters = Parameters(self.closed_over, rates, start if self.field.timed else None, stretch, doses)
+        parameters = Parameters(self.closed_over, rates, start if self.field.reads_time else None, stretch, doses)
 
         def in_lanes(x: Array) -> Array:
+            """Flatten the walk's leading axes into one, and put it last."""
             own = x.shape[len(shape) :]
             return jnp.moveaxis(jnp.broadcast_to(x, shape + own).reshape(-1, *own), 0, -1)
 
         parameters, y, span, control = jax.tree.map(in_lanes, (parameters, state.amounts, elapsed, state.control))
+        # The first failure is the one to report.
         valid = (in_lanes(self.status) == 0) | (control.status != 0)
         control = control._replace(status=jnp.where(valid, control.status, in_lanes(self.status)))
-        if self.solver.own:
+        if self.solver.is_built_in:
             solve = sensitivities.solve
         else:
             from jaxvpc.pk.stepping.with_diffrax import solve  # type: ignore[assignment]
@@ -104,9 +115,9 @@ class Nonlinear(System):
         """Doses that are added to what is there start from nothing, and need a system with no input of its own."""
         zero = jnp.zeros_like(self.status)
         lanes = jax.tree.map(lambda x: x.reshape(-1, *x.shape[zero.ndim :]), (self.closed_over, zero))
-        unused = argument_count(self.field.size)
-        rest = jax.vmap(lambda values, zero: self.field.formula(values, *[zero] * unused))(*lanes)
-        driven = (sum(map(jnp.abs, rest)).reshape(zero.shape) > 0) | self.field.timed_source  # type: ignore[union-attr]
+        count = argument_count(self.field.size)
+        rest = jax.vmap(lambda values, zero: self.field.formula(values, *[zero] * count))(*lanes)
+        driven = (sum(map(jnp.abs, rest)).reshape(zero.shape) > 0) | self.field.has_timed_source  # type: ignore[union-attr]
         solver = dataclasses.replace(self.solver, rtol=self.solver.relative / _STEADY_TIGHTENING)
         return Nonlinear(
             self.closed_over,
@@ -121,7 +132,7 @@ class Nonlinear(System):
         """Only steady states come here. A finite count marks padding."""
         wanted, start = jnp.isinf(count), self.initial()
         start = start._replace(amounts=tuple(jnp.where(wanted, x, 0.0) for x in start.amounts))
-        if self.field.dated and not self.repeats_one_cycle:
+        if self.field.reads_date and not self.repeats_one_cycle:
             state, found = endless_history(cycle, start, wanted, lambda state: _steady_tolerance(self.solver, state))
         else:
 

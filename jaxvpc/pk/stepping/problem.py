@@ -10,26 +10,31 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxvpc.pk.solver import Solver
 from jaxvpc.pk.stepping.field import Field, Lanes, Parameters, States
 
 T = TypeVar("T")
+Jet = Float[Array, "*direction lane"]
+"""A state with its derivatives, if there are any."""
+Jets = tuple[Jet, ...]
 Seeded: TypeAlias = PyTree[Array]
 """``Parameters``, paired with the directions of each order of derivatives."""
 
 
 class Carried(NamedTuple):
-    """What has derivatives."""
+    """What a lane takes from step to step together with its derivatives."""
 
-    y: States
-    offset: Lanes | None
+    y: Jets
+    offset: Jet | None
     """The model's time less the lane's: see ``crossing.py``. None unless there are both switches and derivatives."""
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
+    """A system and how to solve it. ``sensitivities`` wraps it once for each order of derivatives."""
+
     field: Field
     solver: Solver
 
@@ -43,15 +48,16 @@ class Problem:
         return function(parameters, carried)
 
     def original(self, parameters: Seeded) -> Parameters:
+        """The parameters without their directions."""
         return parameters
 
 
-def values_of(y: States) -> States:
+def values_of(y: Jets) -> States:
     """The states without their derivatives."""
     return tuple(x[(0,) * (x.ndim - 1)] for x in y)
 
 
-def with_value(state: Lanes, value: Lanes) -> Lanes:
+def with_value(state: Jet, value: Lanes) -> Jet:
     """The state with another value, and the same derivatives."""
     if state.ndim == 1:
         return value
@@ -60,4 +66,5 @@ def with_value(state: Lanes, value: Lanes) -> Lanes:
 
 
 def choose_lanes(condition: Bool[Array, " lane"], first: T, second: T) -> T:
+    """``jnp.where`` on each pair of leaves, whose last axis is the lanes'."""
     return jax.tree.map(lambda a, b: jnp.where(jnp.broadcast_to(condition, a.shape), a, b), first, second)

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,10 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
 from jaxvpc.errors import ModelError
-from jaxvpc.pk.stepping.adaptive import Control, integrate, with_peaks
-from jaxvpc.pk.stepping.field import Lanes, Parameters, States
-from jaxvpc.pk.stepping.problem import Carried, Problem, Seeded
+from jaxvpc.pk.stepping.adaptive import integrate
+from jaxvpc.pk.stepping.control import Control, with_peaks
+from jaxvpc.pk.stepping.field import Lanes, Parameters
+from jaxvpc.pk.stepping.problem import Carried, Jets, Problem, Seeded
 from jaxvpc.pk.stepping.tolerances import magnitudes
 
 T = TypeVar("T")
@@ -59,13 +60,13 @@ class _Augmented(Problem):
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _solve(problem: Problem, parameters: Seeded, y: States, elapsed: Lanes, control: Control) -> tuple[States, Control]:
+def _solve(problem: Problem, parameters: Seeded, y: Jets, elapsed: Lanes, control: Control) -> tuple[Jets, Control]:
     return integrate(problem, parameters, y, elapsed, control)
 
 
-def solve(problem: Problem, parameters: Seeded, y: States, elapsed: Lanes, control: Control) -> tuple[States, Control]:
+def solve(problem: Problem, parameters: Seeded, y: Jets, elapsed: Lanes, control: Control) -> tuple[Jets, Control]:
     """``integrate``, differentiable in the parameters and the states."""
-    call: Callable[..., tuple[States, Control]] = functools.partial(_solve, problem)
+    call: Callable[..., tuple[Jets, Control]] = functools.partial(_solve, problem)
     if control.mode is not None:
         # JAX 0.10 drops a custom rule when it hoists the constants out of a scan, but not within a checkpoint.
         # Without the rule, a derivative of a gradient would miss the switches.
@@ -75,9 +76,13 @@ def solve(problem: Problem, parameters: Seeded, y: States, elapsed: Lanes, contr
 
 
 @functools.partial(_solve.defjvp, symbolic_zeros=True)
-def _solve_jvp(problem: Problem, primals: Any, tangents: Any) -> Any:
+def _solve_jvp(
+    problem: Problem, primals: tuple[Seeded, Jets, Lanes, Control], tangents: tuple[object, ...]
+) -> tuple[tuple[Jets, Control], tuple[Jets, Control]]:
+    """Solve a larger problem that has the Jacobian among its states. It calls ``solve``, so any order follows."""
     parameters, y, elapsed, control = primals
     leaves, lanes = jax.tree.leaves(parameters), len(elapsed)
+    # The inputs are numbered: the parameters' leaves, and then the states. Each number in one is a direction.
     changes = jax.tree.leaves(tangents[:2], is_leaf=lambda x: isinstance(x, SymbolicZero))
     varied = [i for i, change in enumerate(changes) if not isinstance(change, SymbolicZero)]
     counts = [math.prod(changes[i].shape[:-1]) for i in varied]
@@ -89,8 +94,8 @@ def _solve_jvp(problem: Problem, primals: Any, tangents: Any) -> Any:
         )
 
     # Each direction is as long as its input is large, so that one tolerance suits them all.
-    sizes: Any = [jnp.where(leaf == 0, 1, jnp.abs(leaf)) if i in varied else None for i, leaf in enumerate(leaves)]
-    sizes = lax.stop_gradient([*sizes, *magnitudes(with_peaks(control, y).peaks)])
+    sizes = {i: jnp.where(leaf == 0, 1, jnp.abs(leaf)) for i, leaf in enumerate(leaves) if i in varied}
+    sizes = lax.stop_gradient(sizes | dict(enumerate(magnitudes(with_peaks(control, y).peaks), len(leaves))))
     seeds = {len(leaves) + i: jnp.zeros((sum(counts), *x.shape), x.dtype) for i, x in enumerate(y)}
     steps = []
     for i, unit in zip(varied, np.split(np.eye(sum(counts)), np.cumsum(counts)[:-1], axis=1), strict=False):
@@ -106,6 +111,7 @@ def _solve_jvp(problem: Problem, primals: Any, tangents: Any) -> Any:
         elapsed,
         control,
     )
+    # The tangent is the slopes in each direction, times how far the input's tangent goes in it.
     step = jnp.concatenate([jnp.zeros((0, lanes)), *steps])
     moved = tuple((x[1:] * step.reshape(len(step), *[1] * (x.ndim - 2), lanes)).sum(axis=0) for x in solved)
     return (tuple(x[0] for x in solved), control), (moved, jax.tree.map(jnp.zeros_like, control))

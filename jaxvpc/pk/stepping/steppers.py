@@ -6,15 +6,19 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from jaxvpc._numerics.arrays import materialise
 from jaxvpc.pk import tableaus
 from jaxvpc.pk.stepping.field import Field, Lanes, Parameters, States, finite
 
-Sparse = dict[tuple[int, int], Lanes]
+Entry = Float[Array, "*#batch"]
+Sparse = dict[tuple[int, int], Entry]
+"""Many matrices with one pattern: the entries that may not be zero, by row and column."""
 
 
 def _combine(weights: Sequence[float], stages: Sequence[States]) -> States:
+    """The weighted sum of the stages, state by state."""
     return tuple(
         functools.reduce(operator.add, (weight * x for weight, x in zip(weights, part, strict=True) if weight))
         for part in zip(*stages, strict=True)
@@ -22,7 +26,7 @@ def _combine(weights: Sequence[float], stages: Sequence[States]) -> States:
 
 
 def verner(field: Field, parameters: Parameters, time: Lanes, y: States, step: Lanes) -> tuple[States, States]:
-    """Explicit Runge–Kutta, of order 7."""
+    """The states after an explicit Runge–Kutta step of order 7, and their errors."""
     stages = [materialise(field(parameters, time, y))]
 
     def moved(weights: Sequence[float]) -> States:
@@ -34,14 +38,17 @@ def verner(field: Field, parameters: Parameters, time: Lanes, y: States, step: L
 
 
 def rodas(field: Field, parameters: Parameters, time: Lanes, y: States, step: Lanes) -> tuple[States, States]:
-    """Rosenbrock, L-stable and of order 5."""
+    """The states after a Rosenbrock step, which is L-stable and of order 5, and their errors.
+
+    Each stage solves a linear system with the matrix 1/(γ·step) − Jacobian, so one factorisation serves them all.
+    """
     per_step = materialise(1 / step)
     matrix = {place: -x for place, x in field.jacobian(parameters, time, y).items()}
     for i in range(len(y)):
         matrix[i, i] = per_step * (1 / tableaus.RODAS_GAMMA) + matrix.get((i, i), 0.0)
     factors = materialise(factorise(matrix, len(y)))
     drift = None
-    if field.timed:
+    if field.reads_time:
         _, slopes = jax.jvp(lambda time: field(parameters, time, y), (time,), (step,))
         drift = materialise(tuple(map(finite, slopes)))
 
@@ -72,8 +79,8 @@ def factorise(matrix: Sparse, size: int) -> Sparse:
     return factors
 
 
-def substitute(factors: Sparse, right: Sequence[Lanes]) -> States:
-    """Solve, given the result of ``factorise``."""
+def substitute(factors: Sparse, right: Sequence[Entry]) -> tuple[Entry, ...]:
+    """Solve matrix·x = right, given the result of ``factorise``."""
     x, size = list(right), len(right)
     for i in range(size):
         x[i] = functools.reduce(operator.sub, (factors[i, k] * x[k] for k in range(i) if (i, k) in factors), x[i])

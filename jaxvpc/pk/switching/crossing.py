@@ -21,13 +21,15 @@ from jaxvpc.pk.stepping.problem import Carried, Problem, Seeded, choose_lanes, v
 
 SwitchFlags = Bool[Array, "switch lane"]
 StatesAndTime = tuple[States, Lanes]
-"""The states, and the time."""
 _UNDONE = 0.999
 """Of the overshoot past a switch. The rest keeps the state on the far side."""
 _SHARP = 100
+"""A crossing has a moment, with derivatives, if a step moves the operand this many times more than errors do."""
 
 
 class Crossing(NamedTuple):
+    """The lanes on the far side of their switches."""
+
     carried: Carried
     mode: Mode
     sudden: Bool[Array, " lane"]
@@ -46,7 +48,10 @@ def cross(
     step: Lanes,
     floors: States,
 ) -> Crossing:
-    """``field`` holds the lanes' present mode, and ``floors`` are the states' absolute tolerances."""
+    """Change the outcomes that are out of date in the ``active`` lanes, and set them in a lane that has none yet.
+
+    ``field`` holds the lanes' present mode, and ``floors`` are the states' absolute tolerances.
+    """
     mode, switches, given, y = field.mode, field.switches, problem.original(parameters), values_of(carried.y)
     assert mode is not None
     gauges = field.gauges(given, time, y)
@@ -54,6 +59,7 @@ def cross(
     # A dose may have knocked a sliding state off its edge. If not, the first step finds the edge again.
     due = active & (gauges.crossed.any(axis=0) | (mode.known == 0) | (sliding & (time == 0)))
 
+    # ``late`` is how long ago each operand passed its edge, and ``reached`` marks those that did so by moving.
     # At the start of an interval, a dose or a covariate may have carried an operand past its edge all at once.
     late = -jnp.minimum(gauges.below, gauges.above) / gauges.outward
     slack = 2 * problem.solver.relative * elapsed + (0 if given.start is None else 4 * epsilon() * jnp.abs(given.start))
@@ -66,8 +72,9 @@ def cross(
         sharp = gauges.outward * jnp.minimum(step, elapsed)[None] > _SHARP * field.noise(given, time, y, faint)
         carried = _carry_derivatives(problem, field, parameters, carried, time, reached & sharp)
 
+    # The new outcomes. Where they push the operand back through the edge, the state is to slide along it.
     held = field.outcomes(given, time, y, jnp.zeros_like(reached))
-    beyond = problem.field.holding(Mode(held, held, jnp.zeros_like(held), jnp.ones_like(time)))
+    beyond = problem.field.holding(Mode(held, other=held, edge=jnp.zeros_like(held), known=jnp.ones_like(time)))
     new = beyond.mode
     assert new is not None
     if switches.reads_state.any():
@@ -89,7 +96,10 @@ def cross(
 def _carry_derivatives(
     problem: Problem, field: Field, parameters: Seeded, carried: Carried, time: Lanes, reached: SwitchFlags
 ) -> Carried:
-    """One switch at a time, since those that change together at these parameters need not at others."""
+    """Give ``carried`` the derivatives of the moments at which the switches were reached.
+
+    It takes one switch at a time, since those that change together at these parameters need not at others.
+    """
     given, y = problem.original(parameters), values_of(carried.y)
 
     def cross_first(loop: tuple[Carried, Mode, SwitchFlags]) -> tuple[Carried, Mode, SwitchFlags]:

@@ -17,7 +17,9 @@ PerSwitch = Float[Array, "switch lane"]
 _PROBES = (0.382, 0.707)
 """The shares of a step at which the operands are looked at. No short period divides both."""
 _GRID = (0.15, 0.38, 0.62, 0.85)
+"""The shares of a step at which the cubic is looked at, besides its own trough."""
 _CAUTION = 3
+"""The cubic may be wrong by this many times what the probes show."""
 _MISFIT = 0.01
 """A step is too long if its cubic misses an operand by more than this share of the operand's movement."""
 _FINEST, _BRIEFEST = 1e-4, 1e-5
@@ -35,7 +37,11 @@ def may_have_crossed(
     gauges: tuple[Gauges, Gauges],
     noise: PerSwitch,
 ) -> Bool[Array, "switch lane"]:
-    """``states`` and ``gauges`` are at the step's two ends. ``noise`` is how far errors can move each operand."""
+    """The switches whose operands the step has not followed closely enough to rule an excursion out.
+
+    A cubic is fitted to each operand's room at the step's two ends, where ``states`` and ``gauges`` are, and is tested
+    at two points between. ``noise`` is how far errors can move each operand.
+    """
     before, after = gauges
     if field.switches.linear.all():
         return jnp.zeros_like(after.crossed)
@@ -59,7 +65,7 @@ def may_have_crossed(
 
 
 def _cubic(u: float | Array, first: Array, first_slope: Array, last: Array, last_slope: Array) -> Array:
-    """Hermite's, at the share u of the step. The slopes are for the whole step."""
+    """Hermite's cubic, at the share u of the step. The slopes are for the whole step."""
     rise = last - first
     return first + u * rise + u * (1 - u) * ((1 - u) * (first_slope - rise) - u * (last_slope - rise))
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from jaxvpc.pk.switching.terms import Term, constant
 
 SwitchOutcome = Float[Array, "..."]
+"""A truth value, a count or an index, as a float so that all kinds fit in one array."""
 Choose = Callable[[slice, Float[Array, " part"]], Float[Array, " part"]]
 """From some switches' places among all of them, and their outcomes at this point, to the outcomes to use."""
 _STOPS_PER_WAVE = 8
@@ -23,8 +24,9 @@ class Switch(NamedTuple):
     outcome: SwitchOutcome
     """What it gives at this point, if the switches before it are held."""
     used: SwitchOutcome
-    below: Array
-    above: Array
+    """What the rest of the formula is given in its place."""
+    below: Float[Array, " part"]
+    above: Float[Array, " part"]
     """How far the operand is inside each edge of the outcome that is used."""
     reads_state: bool
     linear: bool
@@ -43,7 +45,7 @@ class Holder:
         self._stops: dict[Term, int] = {}
 
     def compare(self, difference: Term, outcome: Array, true_above: bool = True) -> Array:
-        """``outcome`` is a truth value, which depends on the side of 0 that ``difference`` is on."""
+        """The held form of the truth value ``outcome``, which depends on the side of 0 that ``difference`` is on."""
 
         def room(used: SwitchOutcome) -> tuple[Array, Array]:
             return jnp.where((used > 0) == true_above, difference.array, -difference.array), jnp.asarray(np.inf)
@@ -51,12 +53,13 @@ class Holder:
         return self._hold(difference, outcome, room) > 0
 
     def sign(self, x: Term) -> Term:
+        """The held sign of x: −1, 0 or 1."""
         zero = x.array * 0  # NaN has no sign.
         up, down = self.compare(x, x.array > 0), self.compare(x, x.array < 0, true_above=False)
         return constant(up.astype(float) - down.astype(float) + lax.stop_gradient(zero))
 
     def floor(self, x: Term, width: Term | None = None, sudden: bool = True) -> Term:
-        """The number of whole widths in x."""
+        """The held number of whole widths in x."""
         width = width or constant(1.0)
         if width.moves:
             x, width = x / width, constant(1.0)
@@ -66,16 +69,17 @@ class Holder:
 
         whole = jnp.floor(x.base / width.base)
         if x.drift is not None:
+            # The widths in the drift are counted apart, so that its digits are not lost against a large base.
             whole += jnp.floor(beyond(whole))
         return constant(self._hold(x, whole, lambda used: (beyond(used), -beyond(used + 1)), sudden))
 
     def truncate(self, x: Term) -> Term:
-        """Towards zero."""
+        """x rounded towards zero, and held."""
         side = constant(jnp.where(self.compare(x, x.array >= 0), 1.0, -1.0))
         return side * self.floor(side * x)
 
     def search(self, table: Array, x: Term, place: Array) -> Array:
-        """``place`` is where x would go in the sorted table."""
+        """The held form of ``place``, which is where x would go in the sorted table."""
         edges = jnp.concatenate([jnp.array([-np.inf]), jnp.asarray(table, float), jnp.array([np.inf])])
 
         def room(used: SwitchOutcome) -> tuple[Array, Array]:
@@ -103,7 +107,7 @@ class Holder:
         return jnp.moveaxis(ranks, -1, axis).astype(x.array.dtype)
 
     def largest(self, x: Term, axis: int, place: Array) -> Array:
-        """``place`` is that of the largest value along the axis."""
+        """The held form of ``place``, which is that of the largest value along the axis."""
 
         def room(used: SwitchOutcome) -> tuple[Array, Array]:
             chosen = lax.broadcasted_iota(used.dtype, x.array.shape, axis) == jnp.expand_dims(used, axis)
@@ -128,6 +132,10 @@ class Holder:
     def _hold(
         self, operand: Term, outcome: Array, room: Callable[[SwitchOutcome], tuple[Array, Array]], sudden: bool = True
     ) -> SwitchOutcome:
+        """Record a switch, and return the outcome to use.
+
+        ``room`` gives, for an outcome, how far the operand is above its lower edge and below its upper one.
+        """
         self.mark_waves(operand, _STOPS_PER_WAVE)
         outcome = lax.stop_gradient(outcome.astype(float))
         places = slice(self._count, self._count + outcome.size)

@@ -18,12 +18,16 @@ from jaxvpc.pk.switching.excursions import PerSwitch
 _NEAR, _TINY = 4, 8
 """In nudges: a switch so near is crossed by the next step, and a step so short may end anywhere past it."""
 _BOLDER = 4.0
+"""The nudge grows so many times whenever a tiny step fails to get across."""
 _BOLDEST = 30
 """In relative tolerances of the time. A lane that needs a longer nudge runs out of steps, and gives no wrong value."""
 _UNLIKE = 8
+"""A slope more than this many times the chord's is not trusted."""
 
 
 class Aim(NamedTuple):
+    """What a lane knows of its next switch, from one round of steps to the next."""
+
     ahead: Lanes
     """How soon a switch is expected to change."""
     boldness: Lanes
@@ -31,21 +35,25 @@ class Aim(NamedTuple):
 
 
 class Watch(NamedTuple):
+    """What a lane knows of its switches during a round of steps."""
+
     gauges: Gauges
     """At the lane's present point."""
     aim: Aim
     steps: Lanes
+    """How many the lane has tried in this round."""
     end: Lanes
     """Where the lane stops in this round."""
 
 
 def _time_to_edge(gauges: Gauges, among: Bool[np.ndarray, "switch 1"] | bool = True) -> Lanes:
-    """If each operand kept its present rate."""
+    """How soon one of these switches would change, if each operand kept its present rate."""
     soon = jnp.where(gauges.rate > 0, gauges.above, gauges.below) / jnp.abs(gauges.rate)
     return jnp.where(among & (soon < np.inf), jnp.maximum(soon, 0.0), np.inf).min(axis=0)
 
 
 def start_watch(gauges: Gauges, linear: Bool[np.ndarray, "switch 1"], aim: Aim, end: Lanes) -> Watch:
+    """The watch at the start of a round. Only a switch that is ``linear`` in time can be foreseen."""
     ahead = jnp.where(gauges.crossed.any(axis=0), 0.0, jnp.minimum(aim.ahead, _time_to_edge(gauges, linear)))
     return Watch(gauges, aim._replace(ahead=ahead), jnp.zeros_like(end), end)
 
@@ -56,6 +64,7 @@ def nudge(watch: Watch, time: Lanes, wanted: Lanes) -> Lanes:
 
 
 def longest_step(watch: Watch, nudge: Lanes) -> Lanes:
+    """A step stops a nudge short of the expected switch, or if that is very near, ends a nudge past it."""
     return watch.aim.ahead + jnp.where(watch.aim.ahead > _NEAR * nudge, -nudge, nudge)
 
 
@@ -80,6 +89,7 @@ def review(
     ``noise`` is how far rounding and the absolute tolerances can move each operand.
     """
     before = watch.gauges
+    # The room at the step's two ends, to the edge that was crossed or else is being approached.
     upward = jnp.where(after.crossed, after.above < after.below, before.rate > 0)
     first, last = (jnp.where(upward, x.above, x.below) for x in (before, after))
     first_slope, last_slope = (jnp.where(upward, -x.rate, x.rate) * step[None] for x in (before, after))
@@ -104,16 +114,9 @@ def review(
         jnp.where(accept, jnp.where(crossed, np.inf, onward), retry),
         jnp.where(accept, jnp.where(stuck, bolder, 1.0), watch.aim.boldness),
     )
-    return (
-        accept,
-        too_long,
-        Watch(
-            choose_lanes(accept, after, before),
-            aim,
-            watch.steps + jnp.where(step > 0, 1.0, 0.0),
-            jnp.where(crossed, target, watch.end),
-        ),
-    )
+    steps = watch.steps + jnp.where(step > 0, 1.0, 0.0)
+    end = jnp.where(crossed, target, watch.end)
+    return accept, too_long, Watch(choose_lanes(accept, after, before), aim, steps, end)
 
 
 def _root(first: PerSwitch, first_slope: PerSwitch, last: PerSwitch, last_slope: PerSwitch) -> PerSwitch:

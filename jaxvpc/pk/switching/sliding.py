@@ -10,13 +10,15 @@ import numpy as np
 
 from jaxvpc._numerics.arrays import epsilon
 from jaxvpc.pk.stepping.field import Field, Gauges, Lanes, Parameters, States, finite
+from jaxvpc.pk.switching.excursions import PerSwitch
 
 _STRAYING = 1e-3
+"""A switch has left its edge if the blend moves its operand by this share of the two sides' difference."""
 
 
 @dataclass(frozen=True, eq=False)
 class SlidingField(Field):
-    """In a lane whose mode has no edge, this is the plain field."""
+    """A field that keeps sliding states on their edges. In a lane whose mode has no edge, it is the plain field."""
 
     @property
     def pattern(self) -> set[tuple[int, int]]:
@@ -50,7 +52,7 @@ class SlidingField(Field):
         own, other, _, _ = self._blend(parameters, time, y)
         return tuple(epsilon() * finite(jnp.abs(a - b)) for a, b in zip(own, other, strict=True))
 
-    def _blend(self, parameters: Parameters, time: Lanes, y: States) -> tuple[States, States, Lanes, Lanes]:
+    def _blend(self, parameters: Parameters, time: Lanes, y: States) -> tuple[States, States, Lanes, PerSwitch]:
         """The two sides' rates, the other side's share, and how differently the sides move each switch's operand."""
         assert self.mode is not None
         edge = self.mode.edge

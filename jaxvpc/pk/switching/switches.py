@@ -19,6 +19,7 @@ from jaxvpc.pk.switching.interpreter import interpret
 from jaxvpc.pk.switching.terms import Term
 
 Outcomes = Float[Array, "switch *lane"]
+"""A number for each switch, in one lane or in many."""
 
 
 class LanePoint(NamedTuple):
@@ -32,7 +33,10 @@ class LanePoint(NamedTuple):
 
 
 class Switches:
-    """The first ``size`` of the formula's arguments are the states. ``clocks`` lists those that run with the time."""
+    """The switches of a formula, for one lane. Each function of them is interpreted once, and kept as a formula.
+
+    The first ``size`` of the formula's arguments are the states. ``clocks`` lists those that run with the time.
+    """
 
     def __init__(self, formula: Formula, size: int, clocks: Sequence[int]) -> None:
         self._formula, self._size, self._clocks = formula, size, clocks
@@ -47,16 +51,17 @@ class Switches:
         self._unheld = self._trace(unheld)
         sizes = np.array([switch.outcome.size for switch in found], int)
         self.count = int(sizes.sum())
-        # These are described in ``Switch``, and shaped (switch, 1).
+        # Each field of ``Switch`` by these names, shaped (switch, 1) so as to broadcast over the lanes.
         self.reads_state = np.repeat(np.array([x.reads_state for x in found], bool), sizes)[:, None]
         self.linear = np.repeat(np.array([x.linear for x in found], bool), sizes)[:, None]
         self.sudden = np.repeat(np.array([x.sudden for x in found], bool), sizes)[:, None]
 
     def rates(self, point: LanePoint, held: Outcomes | None) -> list[Array]:
+        """The states' rates with the switches held at these outcomes, or with None not held at all."""
         return _call(self._unheld, point) if held is None else _call(self._held, point, held)
 
     def room(self, point: LanePoint, held: Outcomes) -> list[Outcomes]:
-        """``Switch.below``, ``above`` and ``outcome`` for all."""
+        """How far each operand is above its lower edge and below its upper one, and the outcome that it gives."""
         return _call(self._room, point, held)
 
     def outcomes(self, point: LanePoint, held: Outcomes, keep: Bool[Array, " switch"]) -> Outcomes:
@@ -90,11 +95,12 @@ class Switches:
         return self._trace(outcomes, float_dtype(), np.dtype(bool))
 
     def _trace(self, function: Callable[..., list[Array]], *per_switch: np.dtype) -> Formula:
-        """For a function of a point, and of an array of each of these types."""
+        """The formula of a function that takes a point, and then an array over the switches of each of these types."""
         leaves, tree = jax.tree.flatten([self._example, *(jax.ShapeDtypeStruct((self.count,), x) for x in per_switch)])
         return Formula(lambda *leaves: function(*jax.tree.unflatten(tree, leaves)), leaves)
 
     def _evaluate(self, point: LanePoint, choose: Choose) -> tuple[list[Array], list[Switch]]:
+        """The rates and the switches at a point, where ``choose`` says which outcomes are used."""
         arguments = [
             Term(x, reads_state=i < self._size, scaled_state=i < self._size) for i, x in enumerate(point.arguments)
         ]

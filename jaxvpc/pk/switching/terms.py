@@ -29,15 +29,17 @@ class Term:
 
     @property
     def array(self) -> Array:
+        """The value itself."""
         return self.base if self.drift is None else (self.base + self.drift[0]) + self.drift[1]
 
     @property
     def moves(self) -> bool:
+        """Whether it may change within an interval."""
         return self.reads_time or self.reads_state
 
     @property
     def linear(self) -> bool:
-        """In time. A constant is."""
+        """Whether it is linear in time, as a constant is."""
         return self.drift is not None or not self.moves
 
     def __add__(self, other: "Term") -> "Term":
@@ -61,17 +63,18 @@ class Term:
         return self.mapped(lambda x: x / other.base)
 
     def mapped(self, function: Callable[[Array], Array]) -> "Term":
-        """The result of a linear function."""
+        """The result of a linear function, which can be applied to each part."""
         drift = None if self.drift is None else (function(self.drift[0]), function(self.drift[1]))
         return replace(self, base=function(self.base), drift=drift, unheld=None)
 
 
 def constant(value: float | Array) -> Term:
+    """A real number that stays as it is throughout the interval."""
     return Term(jnp.asarray(value, float))
 
 
 def derived(array: Array, sources: Sequence[Term], unheld: Array | None = None) -> Term:
-    """The result of any function."""
+    """The result of any function of ``sources``. All that is known of it is what it reads."""
     reads_state = any(term.reads_state for term in sources)
     phases = tuple(dict.fromkeys(phase for term in sources for phase in term.phases))
     reads_time = any(term.reads_time for term in sources)
@@ -88,5 +91,6 @@ def jointly_mapped(function: Callable[..., Array], terms: Sequence[Term]) -> Ter
 
 
 def _summed(function: Callable[[Array, Array], Array], first: Term, second: Term) -> Term:
+    """A sum or a difference."""
     total = jointly_mapped(function, [first, second])
     return replace(total, shifted=total.drift is not None)
