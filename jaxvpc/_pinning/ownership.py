@@ -5,11 +5,12 @@ import sys
 import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal
 
 _FOUNDATIONS = frozenset({"equinox", "jax", "jaxlib", "jaxvpc", "numpy", "pandas", "scipy"})
 """These are libraries wherever they lie, and even if one of their functions is what is pinned."""
 
-_HOMELESS = ("builtins", "types", "abc")
+_DEFAULT_MODULES = ("builtins", "types", "abc")
 """What Python gives as the module of a class that was made by ``exec``, ``make_dataclass`` or the like."""
 _IMMUTABLE_TYPE = 1 << 8
 """The flag of the types that are written in C."""
@@ -38,10 +39,11 @@ def is_users(namespace: Namespace, own_package: str) -> bool:
 
 
 def is_users_class(cls: type, own_package: str) -> bool:
+    """Whether a class was written in a module of the user's, or was made at run time outside any module."""
     if cls.__flags__ & _IMMUTABLE_TYPE:
         return False
     module = sys.modules.get(cls.__module__)
-    if cls.__module__ in _HOMELESS:
+    if cls.__module__ in _DEFAULT_MODULES:
         return getattr(module, cls.__name__, None) is not cls
     return is_users({"__name__": cls.__module__} if module is None else vars(module), own_package)
 
@@ -52,7 +54,8 @@ def extends_ours(cls: type) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _origin(name: str, file: str) -> str:
+def _origin(name: str, file: str) -> Literal["foundation", "installed", "user"]:
+    """Where the module with this name and file comes from."""
     package, path = name.partition(".")[0], Path(file)
     if package in _FOUNDATIONS:
         return "foundation"

@@ -17,16 +17,18 @@ from jaxvpc._pinning.reads import instructions_of, is_attribute
 _ABSENT = object()
 
 
-class Use(NamedTuple):
+class VariableUse(NamedTuple):
+    """One thing that code does with a variable: ``x.name``, ``x["name"]``, or anything else, which may read all."""
+
     kind: Literal["attribute", "item", "whole"]
     name: str = ""
 
 
-WHOLE = Use("whole")
+WHOLE = VariableUse("whole")
 
 
 @functools.lru_cache(maxsize=4096)
-def uses_of(code: CodeType, variable: str) -> frozenset[Use]:
+def uses_of(code: CodeType, variable: str) -> frozenset[VariableUse]:
     """What this code, and the code inside it, does with any variable of that name."""
     if {"super", "locals", "vars"} & set(code.co_names):  # They reach a variable without naming it.
         return frozenset([WHOLE])
@@ -38,6 +40,7 @@ def uses_of(code: CodeType, variable: str) -> frozenset[Use]:
             continue
         if is_local and in_cell and "DEREF" not in step.opname:
             continue  # It hands the cell to inner code, which is searched below.
+        # From Python 3.13, one instruction may load two variables. What follows applies only to the last.
         *others, last = step.argval if isinstance(step.argval, tuple) else (step.argval,)
         if variable in others:
             uses.add(WHOLE)
@@ -47,28 +50,30 @@ def uses_of(code: CodeType, variable: str) -> frozenset[Use]:
     return frozenset(uses.union(*(uses_of(own, variable) for own in inner)))
 
 
-def _use(first: dis.Instruction, second: dis.Instruction | None = None) -> Use:
+def _use(first: dis.Instruction, second: dis.Instruction | None = None) -> VariableUse:
     """What the next instructions do with a value that was just loaded."""
     if is_attribute(first):
-        return Use("attribute", first.argval)
+        return VariableUse("attribute", first.argval)
     is_subscript = second is not None and (second.opname == "BINARY_SUBSCR" or second.argrepr == "[]")
     if first.opname == "LOAD_CONST" and isinstance(first.argval, str) and is_subscript:
-        return Use("item", first.argval)
+        return VariableUse("item", first.argval)
     return WHOLE
 
 
-def uses_of_self(method: object) -> frozenset[Use]:
+def uses_of_self(method: object) -> frozenset[VariableUse]:
+    """What a method does with its first argument."""
     if not isinstance(method, FunctionType) or not method.__code__.co_argcount:
         return frozenset([WHOLE])
     return uses_of(method.__code__, method.__code__.co_varnames[0])
 
 
-def part_read(value: object, uses: frozenset[Use], own_package: str) -> object:
+def part_read(value: object, uses: frozenset[VariableUse], own_package: str) -> object:
     """Something that differs whenever these uses of ``value`` would. Often that is the value itself."""
     if type(value) is dict and all(use.kind == "item" for use in uses):
         return {use.name: value.get(use.name, _ABSENT) for use in sorted(uses)}
     if not _is_plain(value, own_package):
         return value
+    # A method or a property that is used brings its own uses of the object, so the list grows as it is walked.
     waiting = list(uses)
     for use in waiting:
         if use.kind != "attribute":

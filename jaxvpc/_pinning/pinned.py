@@ -12,11 +12,13 @@ import jax
 import numpy as np
 
 from jaxvpc._pinning.ownership import extends_ours, is_users, is_users_class, package_of
-from jaxvpc._pinning.record import ComparedByValue, set_state
+from jaxvpc._pinning.recording import ComparedByValue, Reduction, set_state
 from jaxvpc._pinning.snapshot import Snapshot, changed_since
 from jaxvpc.errors import ModelError
 
 T = TypeVar("T")
+UserFunction = Callable[..., Any]
+"""Any callable of the user's, whatever it takes and returns."""
 
 
 class Pinned(ComparedByValue):
@@ -30,41 +32,41 @@ class Pinned(ComparedByValue):
             user's that changes, a call is refused.
     """
 
-    __wrapped__: Callable[..., Any]
+    __wrapped__: UserFunction
     """The original, where ``inspect.signature`` looks for it."""
 
-    def __init__(self, function: Callable[..., Any], *, beside: object = None) -> None:
+    def __init__(self, function: UserFunction, *, beside: object = None) -> None:
         self.__wrapped__ = function = function.__wrapped__ if isinstance(function, Pinned) else function
         self.__name__ = getattr(function, "__name__", "<lambda>")
         self._package = package_of(function)
         self._function = _snapshot_of(function)
         self._beside = _code_in(beside, self._package)
-        self._beside_then = None if self._beside is None else Snapshot(self._beside, self._package)
+        self._beside_snapshot = None if self._beside is None else Snapshot(self._beside, self._package)
 
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        """This happens only while JAX traces, so its checks cost a warm call nothing."""
-        if self._beside_then is None:
+    def __call__(self, *arguments: object, **options: object) -> Any:
+        """Call the copy. This happens only while JAX traces, so its checks cost a warm call nothing."""
+        if self._beside_snapshot is None:
             return self._copy(())(*arguments, **options)
-        if not self._beside_then.holds_as(Snapshot(self._beside, self._package)):
+        if not self._beside_snapshot.has_same_content(Snapshot(self._beside, self._package)):
             raise ModelError(changed_since("A function or an object in theta=, effects= or error="))
-        return self._copy(self._beside_then.classes)(*arguments, **options)
+        return self._copy(self._beside_snapshot.classes)(*arguments, **options)
 
-    def _copy(self, keeping: Collection[type]) -> Callable[..., Any]:
+    def _copy(self, keeping: Collection[type]) -> UserFunction:
+        """The function as it was, with its own copies of all classes but those in ``keeping``."""
         try:
             return self._function.copy(keeping=keeping)
         except ModelError:
             raise
         except Exception as error:
             # An object that it reaches can be pickled and not read back. The original serves while it is as it was.
-            if self._function.holds_as(_snapshot_of(self.__wrapped__)):
+            if self._function.has_same_content(_snapshot_of(self.__wrapped__)):
                 return self.__wrapped__
             raise ModelError(changed_since(f"The function {self.__name__}")) from error
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Pinned) and (self._function, self._beside_then) == (
-            other._function,
-            other._beside_then,
-        )
+        if not isinstance(other, Pinned):
+            return False
+        return self._function == other._function and self._beside_snapshot == other._beside_snapshot
 
     def __hash__(self) -> int:
         return hash(self._function)
@@ -72,25 +74,25 @@ class Pinned(ComparedByValue):
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduction:
         """The copy travels, and not the function's name, under which another process may find something else."""
         try:
             pickle.dumps(self._function)
         except (pickle.PicklingError, TypeError, AttributeError):
             # It reaches something, such as a lock or an open file, that only its module can make again.
-            if not self._function.holds_as(_snapshot_of(self.__wrapped__)):
+            if not self._function.has_same_content(_snapshot_of(self.__wrapped__)):
                 raise ModelError(changed_since(f"The function {self.__name__}")) from None
             return functools.partial(Pinned, beside=self._beside), (self.__wrapped__,)
         return object.__new__, (Pinned,), {name: value for name, value in vars(self).items() if name != "__wrapped__"}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self.__wrapped__ = self._function.copy()
         if self._beside is not None:  # Its functions came by name, and a change from here on is still noticed.
-            self._beside_then = Snapshot(self._beside, self._package)
+            self._beside_snapshot = Snapshot(self._beside, self._package)
 
 
-def _snapshot_of(function: Callable[..., Any]) -> Snapshot:
+def _snapshot_of(function: UserFunction) -> Snapshot:
     """A callable object is taken as its method, which shows which of its attributes matter."""
     call = inspect.getattr_static(type(function), "__call__", None)
     is_own_method = isinstance(call, FunctionType) and is_users_class(type(function), package_of(function))
@@ -108,7 +110,7 @@ def with_pinned_code(tree: T) -> T:
     def has_own_class(node: object) -> bool:
         return extends_ours(type(node))
 
-    def pin(node: Any) -> Any:
+    def pin(node: object) -> object:
         if isinstance(node, Pinned) or (isinstance(node, FunctionType) and is_users(node.__globals__, "")):
             return Pinned(node)
         if not has_own_class(node):

@@ -1,4 +1,4 @@
-"""Write a ``Record``. Pickle does the walking, and is told how to take functions and modules by value."""
+"""Write a ``Recording``. Pickle does the walking, and is told how to take functions and modules by value."""
 
 import builtins
 import copyreg
@@ -8,9 +8,9 @@ import pickle
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Number
-from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, NotImplementedType
 from typing import Any
 
 import jax
@@ -18,13 +18,14 @@ import numpy as np
 
 from jaxvpc._numerics import unstable
 from jaxvpc._pinning.ownership import is_foundation, is_users, is_users_class, package_of
-from jaxvpc._pinning.parts import Use, part_read, uses_of, uses_of_self
+from jaxvpc._pinning.parts import VariableUse, part_read, uses_of, uses_of_self
 from jaxvpc._pinning.reads import reads_of
-from jaxvpc._pinning.record import (
-    Call,
+from jaxvpc._pinning.recording import (
     ComparedByValue,
-    Globals,
-    Record,
+    ModuleGlobals,
+    PickledCall,
+    Recording,
+    Reduction,
     new_cell,
     new_function,
     reader,
@@ -32,8 +33,6 @@ from jaxvpc._pinning.record import (
     set_state,
 )
 
-Reduction = tuple[Any, ...]
-"""As from ``__reduce__``: a function and its arguments; then a state, two iterators, and what sets the state."""
 Setting = tuple[object, str, object]
 """An object, the name of an attribute, and its value."""
 
@@ -44,19 +43,20 @@ _SETTINGS = (Number, str, np.ndarray, jax.Array, dict, list, tuple, ModuleType)
 """What is recorded when the user's code reads it from an installed package."""
 
 
-def record(value: object, own_package: str, *, root: object = None, to_compare: bool = False) -> Record:
+def record(value: object, own_package: str, *, root: object = None, to_compare: bool = False) -> Recording:
     """Write down a value and all that it reaches.
 
     Args:
+        value: Anything. What pickle refuses is referred to, and leaves the recording incomplete.
         own_package: Counts as the user's code even if it is installed.
         root: An object that is copied whatever it is.
-        to_compare: Leave out the parts of dictionaries and objects that are never read. If there are any, the record
+        to_compare: Leave out the parts of dictionaries and objects that are never read. If there are any, the recording
             is ``abridged``, and gives no copy.
     """
     file = io.BytesIO()
     recorder = _Recorder(file, root, own_package, to_compare)
     recorder.dump(value)
-    return Record(
+    return Recording(
         file.getvalue(),
         tuple(recorder.shared),
         tuple(recorder.classes),
@@ -67,21 +67,24 @@ def record(value: object, own_package: str, *, root: object = None, to_compare: 
 
 
 def is_class_copy(cls: type) -> bool:
+    """Whether a snapshot made this class, as its copy of one of the user's."""
     return "__pinned_from__" in vars(cls)
 
 
 class _Recorder(pickle.Pickler):
+    """A pickler that takes the user's functions and modules by value, and refers to what belongs to libraries."""
+
     def __init__(self, file: io.BytesIO, root: object, own_package: str, to_compare: bool) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.root, self.own_package, self.to_compare = root, own_package, to_compare
         self.shared: list[object] = []
         self.classes: list[type] = []
-        self.modules: dict[int, Call] = {}
+        self.modules: dict[int, PickledCall] = {}
         self.complete, self.class_in_super, self.abridged = True, False, False
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Reduction | NotImplementedType:
         """Called once for each object that is not a number, a string or a built-in container."""
-        if value is reader or type(value) is Call:
+        if value is reader or type(value) is PickledCall:
             return NotImplemented
         if isinstance(value, type):
             if is_users_class(value, self.own_package) and not is_class_copy(value):
@@ -91,20 +94,25 @@ class _Recorder(pickle.Pickler):
             return self._whole_module(value) if is_users(vars(value), self.own_package) else self._share(value)
         if self._stays_as_it_is(value):
             return self._share(value)
-        return self._function(value) if isinstance(value, FunctionType) else self._wrapper(value) or self._object(value)
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        return self._wrapper(value) or self._object(value)
 
     def _place(self, value: object) -> int:
+        """Add an object to ``shared``, and give its position there."""
         self.shared.append(value)
         return len(self.shared) - 1
 
     def _share(self, value: object) -> Reduction:
+        """Have the copy refer to this very object."""
         return reader, ("shared", self._place(value))
 
-    def _stays_as_it_is(self, value: Any) -> bool:
+    def _stays_as_it_is(self, value: object) -> bool:
+        """Whether an object is taken never to change, so that it needs no copy."""
         kind = type(value)
         if kind is object or issubclass(kind, _NEVER_COPIED) or isinstance(value, jax.Array):
             return True
-        if kind is weakref.ref:
+        if type(value) is weakref.ref:
             return callable(value())  # Decorators keep these to the functions that they made.
         if package_of(kind) == "jaxvpc" and kind.__eq__ is object.__eq__:
             # Such as a study's design, or the formulas of a control stream. They are large, and never change.
@@ -118,15 +126,17 @@ class _Recorder(pickle.Pickler):
         members = vars(home)
         return members.get(getattr(value, "__name__", "")) is value or any(x is value for x in list(members.values()))
 
-    def _part(self, value: object, uses: frozenset[Use]) -> object:
+    def _part(self, value: object, uses: frozenset[VariableUse]) -> object:
+        """The value; or, in a recording that is only to be compared, as much of it as these uses read."""
         part = part_read(value, uses, self.own_package) if self.to_compare else value
         self.abridged |= part is not value
         return part
 
-    def _module_copy(self, namespace: dict[str, Any]) -> Call:
+    def _module_copy(self, namespace: dict[str, Any]) -> PickledCall:
+        """What stands in the pickle for the one copy of these globals."""
         if id(namespace) not in self.modules:
-            original = Globals(str(namespace.get("__name__")), namespace)
-            self.modules[id(namespace)] = Call(reader, "module", self._place(original))
+            original = ModuleGlobals(str(namespace.get("__name__")), namespace)
+            self.modules[id(namespace)] = PickledCall(reader, "module", self._place(original))
         return self.modules[id(namespace)]
 
     def _whole_module(self, module: ModuleType) -> Reduction:
@@ -136,6 +146,7 @@ class _Recorder(pickle.Pickler):
         return _same, (copy,), settings, None, None, set_attributes
 
     def _function(self, function: FunctionType) -> Reduction:
+        """A function by value: its code, defaults and closure, and the globals that it reads if they are the user's."""
         code, namespace = function.__code__, function.__globals__
         names = ("__defaults__", "__kwdefaults__", "__dict__", "__qualname__", "__module__")
         settings: list[Setting] = [(function, name, getattr(function, name)) for name in names]
@@ -148,19 +159,21 @@ class _Recorder(pickle.Pickler):
         return new_function, (code, home, function.__name__, closure or None), settings, None, None, set_attributes
 
     def _cell(self, cell: CellType, code: CodeType, name: str) -> object:
+        """What stands in the pickle for the closure's variable ``name``."""
         try:
             value = cell.cell_contents
         except ValueError:  # It will be filled later.
             self.complete = False
-            return Call(reader, "shared", self._place(cell))
+            return PickledCall(reader, "shared", self._place(cell))
         if name == "__class__":  # A class's copy is its subclass, so super() must go on from the original.
-            return Call(reader, "original_class_cell", self._place(value))
+            return PickledCall(reader, "original_class_cell", self._place(value))
         part = self._part(value, uses_of(code, name))
         return cell if part is value else part
 
     def _globals_read(self, code: CodeType, namespace: dict[str, Any]) -> Iterator[Setting]:
+        """The assignments that give the module's copy all that this code reads, as it is now."""
         reads = reads_of(code)
-        self.complete &= not reads.unseen
+        self.complete &= not reads.may_read_more
         self.class_in_super |= reads.names_class_in_super
         for name, *attributes in reads.chains:
             if isinstance(namespace.get(name), ModuleType):
@@ -171,6 +184,7 @@ class _Recorder(pickle.Pickler):
                 self.complete = False  # It may be defined later.
         for package in reads.imports:
             package = package or str(namespace.get("__package__")).partition(".")[0]
+            # No code reads this name. It draws the package into the recording, if that is the user's.
             yield self._module_copy(namespace), f"__imported_{package}__", sys.modules.get(package)
 
     def _chain(self, namespace: dict[str, Any], name: str, attributes: list[str]) -> Iterator[Setting]:
@@ -210,6 +224,7 @@ class _Recorder(pickle.Pickler):
         return None
 
     def _object(self, value: object) -> Reduction:
+        """Any other object, by its own way of being pickled. One that has none is shared."""
         kind = type(value)
         if hasattr(kind, "__del__"):  # It holds a file, a process or the like, which a copy would close as it goes.
             self.complete = False
@@ -223,7 +238,8 @@ class _Recorder(pickle.Pickler):
             self.complete &= not is_users_class(kind, self.own_package)
             return self._share(value)
         if len(reduction) in (3, 4, 5) and not hasattr(kind, "__setstate__"):
-            return *reduction, *[None] * (5 - len(reduction)), set_state
+            absent_iterators = (None,) * (5 - len(reduction))
+            return *reduction, *absent_iterators, set_state
         return reduction
 
 
@@ -236,10 +252,10 @@ def _same(value: object) -> object:
     return value
 
 
-def _cached(function: Any) -> object:
-    """The copy is first called while JAX traces, and must not remember a tracer."""
+def _cached(function: Callable[..., object]) -> object:
+    """A cached function with an empty cache. It is first called while JAX traces, and must not remember a tracer."""
     return functools.cache(jax.ensure_compile_time_eval()(function))
 
 
-def _jitted(function: Any, numbers: tuple[int, ...], names: tuple[str, ...]) -> object:
+def _jitted(function: Callable[..., object], numbers: tuple[int, ...], names: tuple[str, ...]) -> object:
     return jax.jit(function, static_argnums=numbers, static_argnames=names)

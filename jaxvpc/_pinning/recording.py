@@ -17,27 +17,34 @@ from typing import Any, Self
 from jaxvpc._pinning.ownership import is_foundation
 from jaxvpc.errors import ModelError
 
+Reduction = tuple[Any, ...]
+"""As from ``__reduce__``: a function and its arguments; then a state, two iterators, and what sets the state."""
+InstanceState = Mapping[str, object] | tuple[Mapping[str, object] | None, Mapping[str, object]]
+"""An object's ``__dict__``; or that and its slots."""
+
 
 class ComparedByValue:
-    """An object that never changes, so that a record can refer to it, and compare it with ``==``."""
+    """An object that never changes, so that a recording can refer to it, and compare it with ``==``."""
 
     def __deepcopy__(self, _memo: object) -> Self:
         return self
 
 
 @dataclass(frozen=True)
-class Globals(ComparedByValue):
-    """A module's globals. Those that a record does not hold are taken from ``live`` when it is copied."""
+class ModuleGlobals(ComparedByValue):
+    """A module's globals. Those that a recording does not hold are taken from ``live`` when it is copied."""
 
     name: str
     live: Mapping[str, object] = field(compare=False, repr=False)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduction:
         return _globals_of, (self.name,)
 
 
 @dataclass(frozen=True, eq=False)
-class Record:
+class Recording:
+    """One value as ``recorder.record`` wrote it down."""
+
     data: bytes
     """A pickle, in which all that is referred to and not copied is a place in ``shared``."""
     shared: tuple[object, ...]
@@ -47,48 +54,53 @@ class Record:
     complete: bool
     """False if the value may depend on something that is not recorded."""
     names_class_in_super: bool
+    """Some function in it calls ``super(Name, self)``, which a copied class would lead astray."""
     abridged: bool = False
     """It lacks parts that are never read, and serves only to be compared."""
 
     @cached_property
     def key(self) -> Hashable:
-        """Equal for records of equal values."""
+        """Equal for recordings of equal values."""
         return self.data, tuple(x if isinstance(x, ComparedByValue | CodeType) else id(x) for x in self.shared)
 
-    def copy(self, classes: Mapping[type, type]) -> Any:
+    def copy(self, classes: Mapping[type, type]) -> object:
         """The value as it was, in objects of its own, and with these classes in place of the user's."""
         return _Reader(self, classes).load()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduction:
         shared = tuple(map(_picklable, self.shared))
-        return Record, (self.data, shared, self.classes, self.complete, self.names_class_in_super, self.abridged)
+        return Recording, (self.data, shared, self.classes, self.complete, self.names_class_in_super, self.abridged)
 
 
-class Call:
-    """Is pickled as the result of this call."""
+class PickledCall:
+    """Stands in a pickle for the result of a call, which is made when the pickle is read."""
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self.function, self.arguments = function, arguments
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduction:
         return self.function, self.arguments
 
 
-def by_reference(value: object) -> Record:
-    """An incomplete record, whose copy is the value itself."""
-    return Record(pickle.dumps(Call(reader, "shared", 0)), (value,), (), complete=False, names_class_in_super=False)
+def by_reference(value: object) -> Recording:
+    """An incomplete recording, whose copy is the value itself."""
+    return Recording(
+        pickle.dumps(PickledCall(reader, "shared", 0)), (value,), (), complete=False, names_class_in_super=False
+    )
 
 
 def _picklable(value: object) -> object:
+    """A shared object in a form that can travel to another process."""
     if isinstance(value, CodeType):
-        return Call(_code_from, MAGIC_NUMBER, marshal.dumps(value))
+        return PickledCall(_code_from, MAGIC_NUMBER, marshal.dumps(value))
     if isinstance(value, ModuleType):
-        return Call(importlib.import_module, value.__name__)
+        return PickledCall(importlib.import_module, value.__name__)
     # By the name that a library has for it: pickle finds no way to some, and would make copies of others.
     for module in (types, sys.modules.get(str(getattr(value, "__module__", None)))):
         if module is not None and is_foundation(vars(module)):
-            for name in (name for name, member in list(vars(module).items()) if member is value):
-                return Call(getattr, _picklable(module), name)
+            for name, member in list(vars(module).items()):
+                if member is value:
+                    return PickledCall(getattr, _picklable(module), name)
     return value
 
 
@@ -98,19 +110,20 @@ def _code_from(version: bytes, data: bytes) -> CodeType:
     return marshal.loads(data)
 
 
-def _globals_of(name: str) -> Globals:
+def _globals_of(name: str) -> ModuleGlobals:
+    """This process's globals of that module, or none if it has no such module."""
     try:
-        return Globals(name, vars(importlib.import_module(name)))
+        return ModuleGlobals(name, vars(importlib.import_module(name)))
     except ImportError:
-        return Globals(name, {"__name__": name})
+        return ModuleGlobals(name, {"__name__": name})
 
 
 class _Reader(pickle.Unpickler):
-    """The pickle calls this reader's methods by name, through ``reader``."""
+    """Makes one copy from a recording. The pickle calls its methods by name, through ``reader``."""
 
-    def __init__(self, record: Record, classes: Mapping[type, type]) -> None:
-        super().__init__(io.BytesIO(record.data))
-        self.record, self.classes = record, classes
+    def __init__(self, recording: Recording, classes: Mapping[type, type]) -> None:
+        super().__init__(io.BytesIO(recording.data))
+        self.recording, self.classes = recording, classes
         self.modules: dict[str, ModuleType] = {}
 
     def find_class(self, module: str, name: str) -> Callable[..., object]:
@@ -118,28 +131,30 @@ class _Reader(pickle.Unpickler):
         return lambda method, *arguments: getattr(self, method)(*arguments)
 
     def shared(self, place: int) -> object:
-        value = self.record.shared[place]
+        """An object that was referred to and not copied; or, for a class of the user's, its copy."""
+        value = self.recording.shared[place]
         return self.classes.get(value, value) if isinstance(value, type) else value
 
     def original_class_cell(self, place: int) -> CellType:
-        return CellType(self.record.shared[place])
+        return CellType(self.recording.shared[place])
 
     def module(self, place: int) -> ModuleType:
         """A copy, which the functions of that module share as their globals."""
-        original = self.record.shared[place]
-        assert isinstance(original, Globals)
+        original = self.recording.shared[place]
+        assert isinstance(original, ModuleGlobals)
         module = self.modules[original.name] = ModuleType(original.name)
         vars(module).update(original.live, __builtins__={**vars(builtins), "__import__": self._import})
         return module
 
     def _import(self, *arguments: Any, **options: Any) -> ModuleType:
+        """``import`` within a copied function, which finds the copies of the user's modules."""
         module = builtins.__import__(*arguments, **options)
         return self.modules.get(module.__name__, module)
 
 
 def reader(method: str, *arguments: object) -> object:
-    """The one name in a record's pickle. ``_Reader`` puts a call of its own method in this function's place."""
-    raise TypeError("A record's data are read by Record.copy.")
+    """The one name in a recording's pickle. ``_Reader`` puts a call of its own method in this function's place."""
+    raise TypeError("A recording's data are read by Recording.copy.")
 
 
 # The steps below rebuild what pickle cannot. Each makes an empty object and fills it in later, which allows for cycles.
@@ -154,7 +169,7 @@ def set_attributes(_owner: object, settings: list[tuple[object, str, object]]) -
         setattr(target, name, value)
 
 
-def set_state(instance: object, state: Any) -> None:
+def set_state(instance: object, state: InstanceState) -> None:
     """What pickle does by default, without asking for ``__setstate__``: a user's ``__getattr__`` may not cope."""
     attributes, slots = state if isinstance(state, tuple) else (state, {})
     if attributes:
