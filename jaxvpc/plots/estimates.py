@@ -1,15 +1,18 @@
 """Individual estimates against the distribution that the model assumes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 from matplotlib.figure import Figure
 
-from jaxvpc.plots.style import BLUE, INK, annotate, facets, plain
+from jaxvpc.plots.style import BLUE, INK, GivenAxes, annotate, facets, plain
 
 
-def plot_estimates(eta: Mapping[str, np.ndarray], sd: Mapping[str, float], title: Sequence[str], ax: Any) -> Figure:
+def plot_estimates(
+    eta: Mapping[str, Float[np.ndarray, "..."]], sd: Mapping[str, float], title: Sequence[str], ax: GivenAxes
+) -> Figure:
+    """A histogram of each effect's estimates, under the normal density with the model's ``sd``."""
     figure, panels = facets(len(eta), ax, (3.0,), share=False)
     for axes, (name, values) in zip(panels[:, 0], eta.items(), strict=True):
         axes.hist(values[np.isfinite(values)], "sturges", density=True, color=BLUE, alpha=0.6, label="Estimates")

@@ -2,20 +2,23 @@
 
 import textwrap
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from jaxvpc.plots.style import GREY, PALETTE, annotate, facets, plain
+from jaxvpc.plots.style import GREY, PALETTE, GivenAxes, Style, annotate, facets, plain
 
 
-def _style(index: int) -> dict[str, Any]:
+def _style(index: int) -> Style:
+    """The line for the test with this number. When the colours run out, they start again with other dashes."""
     return {"color": PALETTE[index % len(PALETTE)], "linestyle": ("-", "--", ":")[index // len(PALETTE) % 3]}
 
 
-def plot_power(table: pd.DataFrame, p_values: pd.DataFrame, alpha: float, title: Sequence[str], ax: Any) -> Figure:
+def plot_power(
+    table: pd.DataFrame, p_values: pd.DataFrame, alpha: float, title: Sequence[str], ax: GivenAxes
+) -> Figure:
+    """Each test's rejection rate with its interval, beside the distribution of its p-values."""
     figure, panels = facets(2, ax, (max(3.4, 0.4 * len(table)),), share=False)
     rates, spread = panels[:, 0]
     for index, row in enumerate(table.to_dict("records")):
@@ -35,7 +38,8 @@ def plot_power(table: pd.DataFrame, p_values: pd.DataFrame, alpha: float, title:
     return figure
 
 
-def plot_curves(table: pd.DataFrame, label: str, alpha: float, ax: Any) -> Figure:
+def plot_curves(table: pd.DataFrame, label: str, alpha: float, ax: GivenAxes) -> Figure:
+    """Each test's rejection rate against the value that was varied, which is called ``label``."""
     figure, panels = facets(1, ax)
     axes = panels[0, 0]
     for index, (name, rows) in enumerate(table.groupby("test", sort=False)):

@@ -1,20 +1,36 @@
 """Observations against population and individual predictions."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Real
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from jaxvpc.errors import require_count
-from jaxvpc.plots.style import BLUE, GREY, INK, MAX_FACETS, VERMILION, annotate, facets, log_scale, plain
+from jaxvpc.plots.bands import MANY_POINTS
+from jaxvpc.plots.style import (
+    BLUE,
+    GREY,
+    INK,
+    MAX_FACETS,
+    VERMILION,
+    GivenAxes,
+    Style,
+    annotate,
+    facets,
+    log_scale,
+    plain,
+)
 
 _PREDICTIONS = {"PRED": ("pred_error", BLUE), "IPRED": ("ipred_error", VERMILION)}
+"""Each prediction's column of errors, and its colour."""
 
 
-def _limits(values: np.ndarray, log: bool) -> tuple[float, float]:
+def _limits(values: Real[np.ndarray, "record column"], log: bool) -> tuple[float, float]:
+    """Limits for an axis that shows these values, with a margin."""
     values = np.log(values[values > 0]) if log else values
     if not values.size:
         raise ValueError("No value is positive, so a logarithmic axis would show nothing.")
@@ -23,7 +39,8 @@ def _limits(values: np.ndarray, log: bool) -> tuple[float, float]:
     return (np.exp(low), np.exp(high)) if log else (low, high)
 
 
-def plot_agreement(records: pd.DataFrame, title: Sequence[str], ax: Any, log: bool, unit: str) -> Figure:
+def plot_agreement(records: pd.DataFrame, title: Sequence[str], ax: GivenAxes, log: bool, unit: str) -> Figure:
+    """A row each for PRED and IPRED: DV against it, then its error against it and against TIME."""
     figure, panels = facets(6, ax, (3.9,), columns=3, share=False)
     unit, title = f" ({plain(unit)})" if unit else "", list(title)
     values = records[["DV", *_PREDICTIONS]].to_numpy()
@@ -32,8 +49,8 @@ def plot_agreement(records: pd.DataFrame, title: Sequence[str], ax: Any, log: bo
         title.append(f"{(~positive).sum():,} records with a value at or below zero are not shown.")
     records, limits = records[positive], _limits(values[positive], log)
     reach = 1.05 * (records[["pred_error", "ipred_error"]].abs().to_numpy().max() or 1)
-    many = len(records) > 2000
-    dots: dict[str, Any] = {"markersize": 2 if many else 4, "alpha": 0.3 if many else 0.6, "mew": 0, "rasterized": many}
+    many = len(records) > MANY_POINTS
+    dots: Style = {"markersize": 2 if many else 4, "alpha": 0.3 if many else 0.6, "mew": 0, "rasterized": many}
     for (identity, against, over_time), (name, (error, colour)) in zip(
         panels.reshape(2, 3), _PREDICTIONS.items(), strict=True
     ):
@@ -55,17 +72,20 @@ def plot_agreement(records: pd.DataFrame, title: Sequence[str], ax: Any, log: bo
 
 
 def plot_traces(
-    records: pd.DataFrame, page: int, per_page: int, title: str, caution: str, ax: Any, log: bool, unit: str
+    records: pd.DataFrame, page: int, per_page: int, title: str, caution: str, ax: GivenAxes, log: bool, unit: str
 ) -> Figure:
+    """One page of subjects, each with its DV, PRED and IPRED over TIME. Pages are numbered from 1."""
     subjects, per_page = records["ID"].unique(), require_count("per_page", per_page, MAX_FACETS)
-    pages = -(-len(subjects) // per_page)
-    shown = subjects[(require_count("page", page, pages) - 1) * per_page :][:per_page]
+    pages = math.ceil(len(subjects) / per_page)
+    first = (require_count("page", page, pages) - 1) * per_page
+    shown = subjects[first : first + per_page]
     figure, panels = facets(len(shown), ax, (2.6,))
     limits = _limits(records[["DV", *_PREDICTIONS]].to_numpy(), log)
     for axes, subject in zip(panels[:, 0], shown, strict=True):
         rows = records[records["ID"] == subject]
         if log:
             log_scale(axes, "y")
+        # Where TIME starts again, so does the line.
         for _, profile in rows.groupby((rows["TIME"].diff() < 0).cumsum()):
             for name, (_, colour) in _PREDICTIONS.items():
                 style = "--" if name == "PRED" else "-"

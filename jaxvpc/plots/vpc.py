@@ -2,10 +2,11 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -17,6 +18,7 @@ from jaxvpc.plots.style import (
     GREY,
     INK,
     ORANGE,
+    GivenAxes,
     alike,
     annotate,
     describe,
@@ -40,37 +42,53 @@ def plot_vpc(
     endpoint: str | None,
     level: float,
     title: Sequence[str],
-    ax: Any,
+    ax: GivenAxes,
     log_x: bool,
     log_y: bool,
     xlabel: str,
     ylabel: str | Mapping[Any, str],
 ) -> Figure:
+    """A facet for each stratum, with the fractions censored in a tier beneath.
+
+    Args:
+        table: A row for each bin and percentile, or each bin and category.
+        censored: A row for each bin and side, if the study has limits.
+        points: The observations, if they are to be drawn.
+        strata: The columns that name a facet.
+        endpoint: The one among them that tells endpoints apart. Only the facets of one endpoint share their limits.
+        level: The bands' coverage.
+        title: The title's lines.
+        ax: The user's Axes, if any.
+        log_x: Whether the x axis is logarithmic.
+        log_y: Whether the y axis of percentiles is.
+        xlabel: The x axis's label.
+        ylabel: The y axis's, or one under each endpoint's value.
+    """
     table = table.reindex(columns=table.columns.union(["percentile", "category"], sort=False))
     keys = strata_of(table, strata)
     endpoints = alike(keys, endpoint)
     height = max(3.6, 1.1 * max(rows_of(table, key)["category"].nunique() for key in keys))
     figure, panels = facets(len(keys), ax, (height,) if censored is None else (height, 1.3), share=endpoints)
     floors: list[tuple[Axes, float]] = []
-    for key, own, stack in zip(keys, endpoints, panels, strict=True):
+    for key, own_endpoint, stack in zip(keys, endpoints, panels, strict=True):
         main, curves = stack[0], rows_of(table, key)
-        label = ylabel.get(next(iter(own), None), "DV") if isinstance(ylabel, Mapping) else ylabel
+        label = ylabel.get(next(iter(own_endpoint), None), "DV") if isinstance(ylabel, Mapping) else ylabel
         if log_x:
             log_scale(main, "x")
         if curves["category"].notna().any():
             _draw_proportions(main, curves)
             label = "Proportion"
         else:
-            same = {name: value for name, value in key.items() if name.upper() == endpoint}
-            floor = (
-                _log_floor(rows_of(table, same), None if points is None else rows_of(points, same)) if log_y else None
-            )
+            floor = None
+            if log_y:
+                same = {name: value for name, value in key.items() if str(name).upper() == endpoint}
+                floor = _log_floor(rows_of(table, same), None if points is None else rows_of(points, same))
+                floors.append((main, floor))
             _draw_percentiles(main, curves, None if points is None else rows_of(points, key), floor)
-            floors += [] if floor is None else [(main, floor)]
         edges = np.union1d(curves["left"], curves["right"])
         main.vlines(edges, 0.975, 1, transform=main.get_xaxis_transform(), color=INK, linewidth=0.8)
         main.set_title(describe(key), fontsize="medium")
-        labelled = ax is not None or bool(own) or main.get_subplotspec().is_first_col()
+        labelled = ax is not None or bool(own_endpoint) or main.get_subplotspec().is_first_col()
         main.set_ylabel(textwrap.fill(label, 45 if len(keys) <= 3 else 28) if labelled else "")
         if censored is not None:
             for side, curve in rows_of(censored, key).groupby("side"):
@@ -78,6 +96,7 @@ def plot_vpc(
                 draw_curve(stack[1], curve, colour, solid=side == "below", ink=_SIDE_INKS[str(side)])
             stack[1].set_ylabel("Fraction\ncensored" if labelled else "")
         stack[-1].set_xlabel(xlabel)
+    # Only now, since setting a limit stops the shared axes from growing to fit later facets.
     for axes, least in floors:
         axes.set_ylim(bottom=least)
     annotate(figure, panels[0, 0], title, _legend(table, censored, points, level), own=ax is None)
@@ -121,29 +140,46 @@ def _log_floor(percentiles: pd.DataFrame, points: pd.DataFrame | None) -> float:
     return float(lowest / 1.25)
 
 
-def _legend(table: pd.DataFrame, censored: pd.DataFrame | None, points: pd.DataFrame | None, level: float) -> list[Any]:
-    values = table["percentile"].dropna().unique()
-    outer = [f"{value:g}" for value in values if value != 50]
-    names = f"percentiles {', '.join(outer[:-1])} and {outer[-1]}" if outer[1:] else f"percentile {''.join(outer)}"
-    curves = [("median", percentile_colour(50), True)] * (50 in values) + [(names, percentile_colour(5), False)] * bool(
-        outer
-    )
-    curves += [("proportions", BLUE, True)] * bool(table["category"].notna().any())
-    sides = [] if censored is None else censored["side"].unique()
-    fractions = [(f"fraction {side} the limit", _SIDE_COLOURS[side], side == "below") for side in sides]
-    handles: list[Any] = []
-    if table["observed"].notna().any():
-        handles += [Line2D([], [], label=f"Observed {name}", **observed_style(solid)) for name, _, solid in curves]
-        handles += [
-            Line2D([], [], label=f"Observed {name}", **observed_style(solid, _SIDE_INKS[side]))
-            for side, (name, _, solid) in zip(sides, fractions, strict=True)
+class _LegendEntry(NamedTuple):
+    """One kind of curve, which the legend shows twice: as observed, and as a simulated band."""
+
+    name: str
+    colour: str
+    solid: bool
+    ink: str = INK
+
+
+def _legend_entries(table: pd.DataFrame, censored: pd.DataFrame | None) -> list[_LegendEntry]:
+    percentiles = table["percentile"].dropna().unique()
+    entries = []
+    if 50 in percentiles:
+        entries.append(_LegendEntry("median", percentile_colour(50), solid=True))
+    if outer := [f"{value:g}" for value in percentiles if value != 50]:
+        name = f"percentiles {', '.join(outer[:-1])} and {outer[-1]}" if len(outer) > 1 else f"percentile {outer[0]}"
+        entries.append(_LegendEntry(name, percentile_colour(5), solid=False))
+    if table["category"].notna().any():
+        entries.append(_LegendEntry("proportions", BLUE, solid=True))
+    if censored is not None:
+        entries += [
+            _LegendEntry(f"fraction {side} the limit", _SIDE_COLOURS[side], side == "below", _SIDE_INKS[side])
+            for side in censored["side"].unique()
         ]
-        if points is not None and len(values):
-            marks = {"Observations": "o"} | ({"Censored, at the limit": "v"} if points["side"].any() else {})
-            handles += [Line2D([], [], ls="", marker=m, ms=3.5, color=GREY, label=text) for text, m in marks.items()]
+    return entries
+
+
+def _legend(
+    table: pd.DataFrame, censored: pd.DataFrame | None, points: pd.DataFrame | None, level: float
+) -> list[Artist]:
+    """Handles for all that the plot shows, and for nothing else."""
+    entries = _legend_entries(table, censored)
+    handles: list[Artist] = []
+    if table["observed"].notna().any():
+        handles += [Line2D([], [], label=f"Observed {x.name}", **observed_style(x.solid, x.ink)) for x in entries]
+        if points is not None and table["percentile"].notna().any():
+            handles.append(Line2D([], [], ls="", marker="o", ms=3.5, color=GREY, label="Observations"))
+            if points["side"].any():
+                handles.append(Line2D([], [], ls="", marker="v", ms=3.5, color=GREY, label="Censored, at the limit"))
     if any(part is not None and part["outside"].any() for part in (table, censored)):
         handles.append(Line2D([], [], label="Outside the simultaneous band", **OUTSIDE))
-    handles += [
-        band_patch(colour, f"Simulated {name} ({100 * level:g}% band)") for name, colour, _ in curves + fractions
-    ]
+    handles += [band_patch(x.colour, f"Simulated {x.name} ({100 * level:g}% band)") for x in entries]
     return [*handles, Line2D([], [], color=GREY, ls=":", lw=0.9, label=f"Simultaneous {100 * level:g}% band")]
