@@ -1,15 +1,16 @@
 """A model with no compartments."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import equinox as eqx
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from jaxvpc.pk.structure import Amounts, Batched, ByCompartment, Dosing, Reading, Structure, System
+from jaxvpc.pk.structure import Amounts, Batched, ByCompartment, Dosing, Outputs, Reading, Structure, System
 
 
 class _Stateless(System):
+    """A system without compartments, through which the walk passes unchanged."""
+
     def initial(self) -> Amounts:
         return ()
 
@@ -30,18 +31,18 @@ class Algebraic(Structure):
         output: The prediction, or a dict of them by endpoint; or a function of TIME that returns that.
     """
 
-    output: Any
+    output: Outputs | Callable[..., Outputs]
     dosing: Mapping[int, Dosing] = eqx.field(default_factory=dict, init=False)
 
     @property
     def compartments(self) -> int:
         return 0
 
-    def parameters(self) -> dict[str, Array]:
+    def parameters(self) -> dict[str, Float[Array, ""]]:
         return {}
 
     def system(self) -> System:
         return _Stateless()
 
-    def prediction(self, observed: Any, time: Array) -> Any:
+    def prediction(self, observed: Batched | Amounts, time: Float[Array, ""]) -> Outputs:
         return self.output(time) if callable(self.output) else self.output

@@ -1,6 +1,6 @@
 """One interval of a regular regimen, from the start of a dose to the start of the next."""
 
-from typing import Any
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -8,66 +8,90 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from jaxvpc.pk.structure import Batched, ByCompartment, System
+from jaxvpc.pk.structure import Batched, ByCompartment, System, SystemState
+
+
+class _Stretch(NamedTuple):
+    """A time under constant infusion rates, which the system takes in one ``advance``."""
+
+    elapsed: Batched
+    rates: ByCompartment
+    start: Batched | None
 
 
 class Cycle(eqx.Module):
-    """Call it on the state just before a dose, for the state one interval later."""
+    """One dosing interval as a function: call it on the state just before a dose, for the state one interval later.
+
+    Infusions that outlast the interval overlap. Their total rate then steps down once in each cycle, as one ends.
+
+    Attributes:
+        system: The dynamics.
+        boluses: What enters at once, at the start.
+        amount: AMT as it was written, for a system that reads its doses.
+        compartment: CMT, likewise.
+        interval: The cycle's length (II).
+        rates_before: The infusion rates up to the step down. Empty if the study has no infusions.
+        rates_after: The infusion rates after it.
+        step_down: The time from the start of the dose to the step down.
+        start: The time at which the dose starts. The closed forms are not told.
+        wraps: Whether the clock goes back to 0 within the cycle, as it reaches the interval's length.
+    """
 
     system: System
     boluses: ByCompartment
     amount: Batched
     compartment: Int[Array, "..."]
-    """The dose as it was written, for a system that reads it."""
     interval: Batched
     rates_before: ByCompartment
     rates_after: ByCompartment
     step_down: Batched
-    """Overlapping infusions add up to a rate that steps down once in each cycle, this long after the dose starts."""
     start: Batched | None
-    """The time at which the dose starts. The closed forms are not told."""
     wraps: bool = eqx.field(static=True)
-    """Whether the clock goes back to 0 within the cycle, as it reaches the interval's length."""
 
-    def __call__(self, state: Any, until: Batched | None = None) -> Any:
-        """With ``until``, stop that long after the dose starts."""
+    def __call__(self, state: SystemState, until: Batched | None = None) -> SystemState:
+        """Give the dose and advance to the next one, or stop at the time ``until`` after the dose starts."""
         until = self.interval if until is None else until
         state = self.system.add(state, self.boluses)
         state = self.system.record_dose(state, self.amount, self.compartment, self.start)
 
-        def advance(state: Any, piece: tuple[Batched, ByCompartment, Batched | None]) -> tuple[Any, None]:
-            return self.system.advance(state, *piece), None
+        def advance(state: SystemState, stretch: _Stretch) -> tuple[SystemState, None]:
+            return self.system.advance(state, stretch.elapsed, stretch.rates, stretch.start), None
 
-        pieces = self._pieces(until)
-        if self.start is None or len(pieces) == 1:
-            for piece in pieces:
-                state, _ = advance(state, piece)
+        stretches = self._stretches(until)
+        if self.start is None or len(stretches) == 1:
+            for stretch in stretches:
+                state, _ = advance(state, stretch)
             return state
         # A loop, so that the solver is compiled once.
-        return lax.scan(advance, state, jax.tree.map(lambda *x: jnp.stack(jnp.broadcast_arrays(*x)), *pieces))[0]
+        stacked = jax.tree.map(lambda *x: jnp.stack(jnp.broadcast_arrays(*x)), *stretches)
+        return lax.scan(advance, state, stacked)[0]
 
     def earlier(self, cycles: Batched) -> "Cycle":
         """The same cycle, that many intervals before."""
         assert self.start is not None
         return eqx.tree_at(lambda cycle: cycle.start, self, self.start - cycles * self.interval)
 
-    def _pieces(self, until: Batched) -> list[tuple[Batched, ByCompartment, Batched | None]]:
-        """The length, input rates and starting time of each stretch that the system can take in one go."""
+    def _stretches(self, until: Batched) -> list[_Stretch]:
+        """Cut the cycle at the step down, and where the clock wraps. A stretch may have no length."""
         zero = jnp.zeros_like(self.interval)
-        stretches = [(zero, until, self.rates_after)]
+        spans = [(zero, until, self.rates_after)]
         if self.rates_before:
             cut = _least(self.step_down, until)
-            stretches = [(zero, cut, self.rates_before), (cut, until, self.rates_after)]
-        if self.start is None or not self.wraps:
-            return [(b - a, rates, None if self.start is None else self.start + a) for a, b, rates in stretches]
-        pieces: list[tuple[Batched, ByCompartment, Batched | None]] = []
-        for a, b, rates in stretches:
-            wrap = _least(self.interval - self.start, b)
-            wrap = jnp.where(wrap < a, a, wrap)
-            pieces += [(wrap - a, rates, self.start + a), (b - wrap, rates, self.start + wrap - self.interval)]
-        return pieces
+            spans = [(zero, cut, self.rates_before), (cut, until, self.rates_after)]
+        stretches = []
+        for begin, end, rates in spans:
+            if self.start is None:
+                stretches.append(_Stretch(end - begin, rates, None))
+            elif not self.wraps:
+                stretches.append(_Stretch(end - begin, rates, self.start + begin))
+            else:
+                wrap = _least(self.interval - self.start, end)
+                wrap = jnp.where(wrap < begin, begin, wrap)
+                stretches.append(_Stretch(wrap - begin, rates, self.start + begin))
+                stretches.append(_Stretch(end - wrap, rates, self.start + wrap - self.interval))
+        return stretches
 
 
 def _least(first: Batched, second: Batched) -> Batched:
-    """At a tie this has the second's derivative, where ``jnp.minimum`` has half of each."""
+    """The minimum. At a tie this has the second's derivative, where ``jnp.minimum`` has half of each."""
     return jnp.where(first < second, first, second)

@@ -1,24 +1,25 @@
 """Any system with constant coefficients, solved exactly."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxvpc._numerics.arrays import epsilon
-from jaxvpc.pk.exact.matrix_exponential import double, propagate
-from jaxvpc.pk.states import NamedStates
-from jaxvpc.pk.structure import Amounts, Batched, ByCompartment, Dosing, Parameter, Reading, System
+from jaxvpc.pk.exact.matrix_exponential import StateMatrix, StateVector, double, propagate
+from jaxvpc.pk.states import NamedStates, PerState
+from jaxvpc.pk.structure import Amounts, Batched, ByCompartment, Dosing, Label, Outputs, Reading, System
 
 _DOUBLINGS = {"float64": 36, "float32": 18}
-"""A steady state is the sum of 2^this cycles, if the later half of them adds nothing."""
+"""A steady state is the sum of 2^this cycles, if as many again add nothing."""
 
 
-class Exponential(System):
+class MatrixSystem(System):
+    """dA/dt = matrix·A + inflow, advanced by the matrix exponential. ``starting`` holds the initial amounts."""
+
     matrix: Float[Array, "*batch state state"]
     inflow: Amounts
     starting: Amounts
@@ -26,7 +27,8 @@ class Exponential(System):
     def initial(self) -> Amounts:
         return self.starting
 
-    def _batch_last(self, shape: tuple[int, ...]) -> Array:
+    def _batch_last(self, shape: tuple[int, ...]) -> StateMatrix:
+        """The matrix, broadcast to a batch of this shape, in the layout that ``propagate`` takes."""
         return jnp.moveaxis(jnp.broadcast_to(self.matrix, shape + self.matrix.shape[-2:]), (-2, -1), (0, 1))
 
     def advance(self, state: Amounts, elapsed: Batched, rates: ByCompartment, start: Batched | None) -> Amounts:
@@ -37,25 +39,27 @@ class Exponential(System):
     def observe(self, state: Amounts, elapsed: Batched | None, rates: ByCompartment) -> Reading:
         return Reading(state, None)
 
-    def for_history(self, replaces: Array) -> "Exponential":
-        """The system's own inflow counts once, and so not with doses that are added to what is there."""
+    def for_history(self, replaces: Bool[Array, "..."]) -> "MatrixSystem":
+        """The system's own inflow must count once, so a history that is added to the state is summed without it."""
         return eqx.tree_at(lambda system: system.inflow, self, tuple(jnp.where(replaces, x, 0.0) for x in self.inflow))
 
     def repeat(self, cycle: Callable[[Amounts], Amounts], interval: Batched, count: Batched) -> Amounts:
-        """Only steady states come here."""
+        """The steady state, or NaN where the amounts grow without end. A finite ``count`` only marks padding."""
         shape = self.starting[0].shape
+        # One cycle is an affine map: the free decay over the interval, plus what the cycle leaves in an empty system.
         left = jnp.stack(cycle(tuple(map(jnp.zeros_like, self.starting))))
         once = propagate(self._batch_last(shape), 0 * left, jnp.broadcast_to(interval, shape))._replace(gained=left)
-        most = _DOUBLINGS[left.dtype.name]
-        many = double(once, jnp.full(shape, most, left.dtype), most)
+        doublings = _DOUBLINGS[left.dtype.name]
+        many = double(once, jnp.full(shape, doublings, left.dtype), doublings)
+        # The initial amounts matter where a compartment never empties.
         total = many.carry(jnp.stack(self.starting) * jnp.isinf(count)[None].astype(left.dtype)) + many.gained
         again = many.carry(total) + many.gained
-        settled = (jnp.abs(again - total) <= epsilon() ** 0.5 * jnp.abs(total) + 1e-30).all(axis=0)
-        return tuple(jnp.where((settled | ~jnp.isinf(count))[None], total, np.nan))
+        converged = (jnp.abs(again - total) <= epsilon() ** 0.5 * jnp.abs(total) + 1e-30).all(axis=0)
+        return tuple(jnp.where((converged | ~jnp.isinf(count))[None], total, np.nan))
 
 
-@jax.checkpoint
-def _advance(matrix: Array, inflow: Array, elapsed: Array, x: Array) -> Array:
+@jax.checkpoint  # A gradient works the squarings out again, which saves keeping each of them for every step.
+def _advance(matrix: StateMatrix, inflow: StateVector, elapsed: Float[Array, "*batch"], x: StateVector) -> StateVector:
     propagator = propagate(matrix, inflow, elapsed)
     return propagator.carry(x) + propagator.gained
 
@@ -68,29 +72,28 @@ class Linear(NamedStates):
             ``{"gut": {"gut": -ka}, "blood": {"gut": ka, "blood": -k}}``; or a square matrix.
             Compartments are numbered from 1 in this order.
         output: ``output(state)`` or ``output(t, state)`` returns the prediction, or a dict of them by endpoint.
-        initial: The values at a subject's first record, and after a reset. By default, zero.
-        inflow: Constant rates of production.
+        initial: The values at a subject's first record, and after a reset (A_0). By default, zero.
+        inflow: Constant rates of production, by state. By default, zero.
         dosing: Dose modifiers, by the compartment's name or number.
     """
 
     rates: Float[Array, "state state"]
-    initial: tuple[Array, ...]
-    inflow: tuple[Array, ...]
+    initial: tuple[Float[Array, ""], ...]
+    inflow: tuple[Float[Array, ""], ...]
 
     def __init__(
         self,
-        rates: Mapping[str, Mapping[str, Parameter]] | Sequence[Sequence[Parameter]] | Array,
+        rates: Mapping[Label, PerState] | Sequence[PerState] | Array | np.ndarray,
         *,
-        output: Callable[..., Any] | None = None,
-        initial: Mapping[str, Parameter] | Sequence[Parameter] | None = None,
-        inflow: Mapping[str, Parameter] | Sequence[Parameter] | None = None,
-        dosing: Mapping[Any, Dosing] | None = None,
+        output: Callable[..., Outputs] | None = None,
+        initial: PerState | None = None,
+        inflow: PerState | None = None,
+        dosing: Mapping[Label, Dosing] | None = None,
     ) -> None:
         self._set_states(rates, "rates", output, dosing)
-        rows: Any = rates
-        self.rates = jnp.array([self.in_order(rows[name], f"rates[{name!r}]", default=0.0) for name in self.names])
+        self.rates = jnp.array([self.in_order(rates[name], f"rates[{name!r}]", default=0.0) for name in self.names])
         self.initial = self.in_order({} if initial is None else initial, "initial=", default=0.0)
         self.inflow = self.in_order({} if inflow is None else inflow, "inflow=", default=0.0)
 
-    def system(self) -> Exponential:
-        return Exponential(jnp.where(self._valid(), self.rates, np.nan), self.inflow, self.initial)
+    def system(self) -> MatrixSystem:
+        return MatrixSystem(jnp.where(self._valid(), self.rates, np.nan), self.inflow, self.initial)

@@ -1,37 +1,60 @@
-"""Common models beyond the closed forms. Each takes ``dosing=``, and ``output=`` as a function of what it predicts."""
+"""Common models beyond the closed forms. Their compartments are named "depot", "central" and "peripheral"."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from jaxvpc.errors import ModelError, require_choice, require_count
 from jaxvpc.pk.linear import Linear
 from jaxvpc.pk.ode import ODE
-from jaxvpc.pk.structure import Dosing, Parameter
+from jaxvpc.pk.solver import Solver
+from jaxvpc.pk.structure import Dosing, Label, Outputs, Parameter
 
-Output = Callable[..., Any] | None
-Modifiers = Mapping[Any, Dosing] | None
+if TYPE_CHECKING:
+    from diffrax import AbstractSolver
+
+_MAX_TRANSITS = 50
+
+_Coefficients: TypeAlias = dict[str, dict[str, Parameter]]
+"""For each state, the coefficient of each state in its equation, as ``Linear`` takes them."""
+_States: TypeAlias = Mapping[str, Array]
 
 
-def _disposition(cl: Any, v: Any, ka: Any, q: Any, vp: Any) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
-    """The coefficients of the depot, central and peripheral compartments that exist, and their parameters."""
+def _disposition(
+    cl: Parameter, v: Parameter, ka: Parameter | None, q: Parameter | None, vp: Parameter | None
+) -> tuple[_Coefficients, dict[str, Parameter]]:
+    """The coefficients of the compartments that exist, in their order, and the parameters that were given."""
     if (q is None) != (vp is None):
         raise ModelError("A peripheral compartment needs both q= and vp=.")
-    rates: dict[str, dict[str, Any]] = {} if ka is None else {"depot": {"depot": -ka}}
-    rates["central"] = {"central": -(cl + (0.0 if q is None else q)) / v} | ({} if ka is None else {"depot": ka})
-    if q is not None:
+    rates: _Coefficients = {}
+    given = {"v": v, "cl": cl}
+    if ka is not None:
+        rates["depot"] = {"depot": -ka}
+    rates["central"] = {"central": -(cl + (0.0 if q is None else q)) / v}
+    if ka is not None:
+        rates["central"]["depot"] = ka
+        given["ka"] = ka
+    if q is not None and vp is not None:
         rates["central"]["peripheral"] = q / vp
         rates["peripheral"] = {"central": q / v, "peripheral": -q / vp}
-    return rates, {name: x for name, x in {"v": v, "cl": cl, "ka": ka, "q": q, "vp": vp}.items() if x is not None}
+        given |= {"q": q, "vp": vp}
+    return rates, given
 
 
-def _flows(rates: dict[str, dict[str, Any]], state: Mapping[str, Any]) -> dict[str, Any]:
+def _linear_flows(rates: _Coefficients, state: _States) -> dict[str, Parameter]:
     return {name: sum(rate * state[source] for source, rate in row.items()) for name, row in rates.items()}
 
 
-def _concentration(v: Parameter, output: Output) -> Callable[[Any], Any]:
-    return lambda state: (output or (lambda c: c))(state["central"] / v)
+def _of_concentration(v: Parameter, output: Callable[..., Outputs] | None) -> Callable[[_States], Outputs]:
+    """Turn a function of the central concentration into one of the states."""
+
+    def measured(state: _States) -> Outputs:
+        concentration = state["central"] / v
+        return concentration if output is None else output(concentration)
+
+    return measured
 
 
 def michaelis_menten(
@@ -43,20 +66,37 @@ def michaelis_menten(
     ka: Parameter | None = None,
     q: Parameter | None = None,
     vp: Parameter | None = None,
-    output: Output = None,
-    dosing: Modifiers = None,
-    solver: Any = None,
+    output: Callable[..., Outputs] | None = None,
+    dosing: Mapping[Label, Dosing] | None = None,
+    solver: "Solver | AbstractSolver | None" = None,
 ) -> ODE:
-    """Elimination at the rate vmax·C/(km + C) + cl·C. Predicts C. Compartments are as in ``TwoCompartment``."""
-    rates, ranged = _disposition(cl, v, ka, q, vp)
-    half = km * v
+    """Saturable elimination, at the rate vmax·C/(km + C) + cl·C (like NONMEM's ADVAN10).
 
-    def derivatives(t: Any, state: Any) -> dict[str, Any]:
-        flows = _flows(rates, state)
-        return flows | {"central": flows["central"] - vmax * state["central"] / (half + jnp.abs(state["central"]))}
+    Args:
+        vmax: The highest rate of the saturable path, as an amount per time (VM).
+        km: The concentration at which that rate is halved. NONMEM's KM is the amount, km·v.
+        v: Central volume.
+        cl: The clearance of a linear path beside it.
+        ka: First-order absorption rate, which adds a depot as compartment 1.
+        q: The clearance to and from a peripheral compartment, which follows the central one.
+        vp: That compartment's volume.
+        output: A function of the concentration to predict instead.
+        dosing: Dose modifiers, by the compartment's name or number.
+        solver: A ``Solver``, or a diffrax solver.
+
+    Returns:
+        The structure for ``individual`` to return. It predicts the central concentration C.
+    """
+    rates, ranged = _disposition(cl, v, ka, q, vp)
+    amount_at_km = km * v
+
+    def derivatives(t: Array, state: _States) -> dict[str, Parameter]:
+        flows, central = _linear_flows(rates, state), state["central"]
+        # A solver's trial may dip below 0, and with ``abs`` it meets no pole there.
+        return flows | {"central": flows["central"] - vmax * central / (amount_at_km + jnp.abs(central))}
 
     initial = dict.fromkeys(rates, 0.0)
-    ode = ODE(derivatives, initial=initial, output=_concentration(v, output), dosing=dosing, solver=solver)
+    ode = ODE(derivatives, initial=initial, output=_of_concentration(v, output), dosing=dosing, solver=solver)
     return ode.with_ranges(vmax=vmax, km=km, **ranged)
 
 
@@ -69,19 +109,34 @@ def transit_absorption(
     ka: Parameter | None = None,
     q: Parameter | None = None,
     vp: Parameter | None = None,
-    output: Output = None,
-    dosing: Modifiers = None,
+    output: Callable[..., Outputs] | None = None,
+    dosing: Mapping[Label, Dosing] | None = None,
 ) -> Linear:
-    """A chain of compartments that each empty at ``ktr``, into a depot that empties at ``ka`` (by default ``ktr``).
+    """Absorption through a chain of transit compartments and then a depot, solved exactly.
 
-    Predicts the concentration. Compartment 1 is the first of the chain; the depot, central and peripheral ones follow.
+    Compartment 1, "transit1", is the first of the chain; the depot, central and peripheral ones follow it.
+
+    Args:
+        cl: Clearance.
+        v: Central volume.
+        ktr: The rate at which each compartment of the chain empties.
+        transits: The number of compartments in the chain, from 1 to 50.
+        ka: The rate at which the depot empties. By default ``ktr``.
+        q: The clearance to and from a peripheral compartment.
+        vp: That compartment's volume.
+        output: A function of the concentration to predict instead.
+        dosing: Dose modifiers, by the compartment's name or number.
+
+    Returns:
+        The structure for ``individual`` to return. It predicts the central concentration.
     """
-    rates, ranged = _disposition(cl, v, ktr if ka is None else ka, q, vp)
-    names = [f"transit{number + 1}" for number in range(require_count("transits", transits, 50))]
-    rates = {name: {name: -jnp.asarray(ktr)} for name in names} | rates
+    disposition, ranged = _disposition(cl, v, ktr if ka is None else ka, q, vp)
+    names = [f"transit{number + 1}" for number in range(require_count("transits", transits, _MAX_TRANSITS))]
+    rates: _Coefficients = {name: {name: -jnp.asarray(ktr)} for name in names}
+    rates |= disposition
     for source, sink in zip(names, [*names[1:], "depot"], strict=True):
         rates[sink][source] = ktr
-    return Linear(rates, output=_concentration(v, output), dosing=dosing).with_ranges(ktr=ktr, **ranged)
+    return Linear(rates, output=_of_concentration(v, output), dosing=dosing).with_ranges(ktr=ktr, **ranged)
 
 
 def indirect_response(
@@ -97,32 +152,49 @@ def indirect_response(
     ka: Parameter | None = None,
     q: Parameter | None = None,
     vp: Parameter | None = None,
-    output: Output = None,
-    dosing: Modifiers = None,
-    solver: Any = None,
+    output: Callable[..., Outputs] | None = None,
+    dosing: Mapping[Label, Dosing] | None = None,
+    solver: "Solver | AbstractSolver | None" = None,
 ) -> ODE:
-    """A response whose ``"production"`` or ``"loss"`` is multiplied by 1 + emax·C^hill/(ec50^hill + C^hill).
+    """A turnover model (Dayneka et al., 1993), with one rate multiplied by 1 + emax·C^hill/(ec50^hill + C^hill).
 
-    ``emax`` is negative for inhibition. Predicts the response, or ``output(concentration, response)``.
-    The response is the last compartment (Dayneka et al., 1993).
+    Args:
+        cl: The drug's clearance.
+        v: Its central volume.
+        baseline: The response without drug, at which it starts. It is produced at the rate kout·baseline.
+        kout: The response's first-order rate of loss.
+        emax: The largest relative change of the rate: positive for stimulation, and down to -1 for inhibition.
+        ec50: The concentration that gives half of that change.
+        acts_on: The rate that the drug changes: ``"production"`` or ``"loss"``.
+        hill: The Hill coefficient. By default 1.
+        ka: First-order absorption rate, which adds a depot as compartment 1.
+        q: The clearance to and from a peripheral compartment, which follows the central one.
+        vp: That compartment's volume.
+        output: ``output(concentration, response)`` returns what to predict instead, or a dict by endpoint.
+        dosing: Dose modifiers, by the compartment's name or number.
+        solver: A ``Solver``, or a diffrax solver.
+
+    Returns:
+        The structure for ``individual`` to return. It predicts its last compartment, "response".
     """
     require_choice("acts_on", acts_on, ("production", "loss"))
     rates, ranged = _disposition(cl, v, ka, q, vp)
-    half = ec50 * v
+    amount_at_ec50 = ec50 * v
 
-    def derivatives(t: Any, state: Any) -> dict[str, Any]:
-        ratio = state["central"] / half
+    def derivatives(t: Array, state: _States) -> dict[str, Parameter]:
+        ratio = state["central"] / amount_at_ec50
         if hill is None:
             factor = 1 + emax * ratio / (1 + jnp.abs(ratio))
         else:
-            # Nothing jumps here, and a test of equality is no switch for the solver to follow.
+            # The power has no finite derivative at 0, so 0 is kept out of it. A test of equality does that without
+            # giving the solver a switch to follow.
             ratio = jnp.maximum(ratio, 0.0)
             ratio = jnp.where(ratio == 0, 0.0, jnp.where(ratio == 0, 1.0, ratio) ** hill)
             factor = 1 + emax * ratio / (1 + ratio)
         production, loss = (factor, 1.0) if acts_on == "production" else (1.0, factor)
-        return _flows(rates, state) | {"response": kout * (baseline * production - state["response"] * loss)}
+        return _linear_flows(rates, state) | {"response": kout * (baseline * production - state["response"] * loss)}
 
-    def measured(state: Any) -> Any:
+    def measured(state: _States) -> Outputs:
         return state["response"] if output is None else output(state["central"] / v, state["response"])
 
     initial = dict.fromkeys(rates, 0.0) | {"response": baseline}
@@ -142,28 +214,45 @@ def target_mediated(
     ka: Parameter | None = None,
     q: Parameter | None = None,
     vp: Parameter | None = None,
-    output: Output = None,
-    dosing: Modifiers = None,
-    solver: Any = None,
+    output: Callable[..., Outputs] | None = None,
+    dosing: Mapping[Label, Dosing] | None = None,
+    solver: "Solver | AbstractSolver | None" = None,
 ) -> ODE:
-    """The full binding model of Mager and Jusko (2001), with the target at the concentration ``baseline`` at first.
+    """Target-mediated drug disposition: the full binding model of Mager and Jusko (2001).
 
-    Predicts the free concentration, or ``output(free, target, complex)``. The target and the complex are the last
-    two compartments, and hold concentrations.
+    Its last two compartments, "target" and "complex", hold concentrations.
+
+    Args:
+        cl: The linear clearance of free drug.
+        v: Central volume.
+        kon: The second-order rate of binding, per concentration and time.
+        koff: The rate at which the complex dissociates.
+        kint: The rate at which the complex is eliminated.
+        kdeg: The rate at which free target is degraded.
+        baseline: The target's concentration without drug, at which it starts. It is made at the rate kdeg·baseline.
+        ka: First-order absorption rate, which adds a depot as compartment 1.
+        q: The clearance to and from a peripheral compartment, which follows the central one.
+        vp: That compartment's volume.
+        output: ``output(free, target, complex)`` returns what to predict instead, or a dict by endpoint.
+        dosing: Dose modifiers, by the compartment's name or number.
+        solver: A ``Solver``, or a diffrax solver.
+
+    Returns:
+        The structure for ``individual`` to return. It predicts the concentration of free drug.
     """
     rates, ranged = _disposition(cl, v, ka, q, vp)
-    per_amount = kon / v
+    kon_per_amount = kon / v
 
-    def derivatives(t: Any, state: Any) -> dict[str, Any]:
-        flows = _flows(rates, state)
-        binding = per_amount * state["central"] * state["target"] - koff * state["complex"]
+    def derivatives(t: Array, state: _States) -> dict[str, Parameter]:
+        flows = _linear_flows(rates, state)
+        binding = kon_per_amount * state["central"] * state["target"] - koff * state["complex"]
         return flows | {
             "central": flows["central"] - binding * v,
             "target": kdeg * (baseline - state["target"]) - binding,
             "complex": binding - kint * state["complex"],
         }
 
-    def measured(state: Any) -> Any:
+    def measured(state: _States) -> Outputs:
         free = state["central"] / v
         return free if output is None else output(free, state["target"], state["complex"])
 

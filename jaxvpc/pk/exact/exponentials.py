@@ -4,12 +4,14 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool
 
 from jaxvpc._numerics.arrays import materialise
 from jaxvpc._numerics.elementary import exp2, polynomial
 from jaxvpc.pk.structure import Batched
 
 _RELATIVE_EXPONENTIAL = [1 / math.factorial(n + 1) for n in range(8)]
+"""The Taylor coefficients of (exp(z) − 1)/z."""
 
 
 @jax.jit
@@ -18,7 +20,7 @@ def decay(rate: Batched, time: Batched) -> Batched:
     return exp2(rate * (time * -math.log2(math.e)))
 
 
-def _series(z: Batched) -> tuple[Batched, Batched]:
+def _series(z: Batched) -> tuple[Bool[Array, "..."], Batched]:
     """Where exp(z) − 1 would cancel, and (exp(z) − 1)/z there."""
     reach, terms = (0.005, 5) if z.dtype == jnp.float64 else (0.4, 7)
     near = jnp.abs(z) < reach
@@ -30,9 +32,10 @@ def _series(z: Batched) -> tuple[Batched, Batched]:
 def convolution(
     first: Batched, second: Batched | float, time: Batched, left: Batched, right: Batched | float
 ) -> Batched:
-    """∫ exp(−first·(time − s))·exp(−second·s) ds from 0 to time, given the two decays over that time.
+    """∫ exp(−first·(time − s))·exp(−second·s) ds from 0 to time.
 
-    This is (left − right)/(second − first), and a series where that would cancel.
+    ``left`` and ``right`` are exp(−first·time) and exp(−second·time), which the caller has already. The result is
+    (left − right)/(second − first), and a series where that would cancel.
     """
     gap = first - second
     near, series = _series(gap * time)
@@ -42,14 +45,14 @@ def convolution(
 @convolution.defjvp
 @jax.jit
 def _convolution_jvp(primals: tuple[Batched, ...], tangents: tuple[Batched, ...]) -> tuple[Batched, Batched]:
-    """The decays follow from the rates and the time, so their tangents are not needed."""
+    """Whole derivatives in the two rates and the time. The decays follow from those, so their tangents are not used."""
     first, second, time = primals[:3]
     left, right = materialise(primals[3:])
     value, gap = materialise(convolution(first, second, time, left, right)), first - second
     near, _ = _series(gap * time)
     series = time * time * left * polynomial(jnp.where(near, gap * time, 0.0), _RELATIVE_EXPONENTIAL[1:])
     per_gap = 1 / jnp.where(near, 1.0, gap)
-    slopes = (
+    slopes = (  # In first, second and time. Each has two equal forms, and takes the one that does not cancel.
         jnp.where(near, -series, (time * left - value) * per_gap),
         jnp.where(near, series - time * value, (value - time * right) * per_gap),
         jnp.where(gap > 0, left - second * value, right - first * value),
@@ -59,7 +62,7 @@ def _convolution_jvp(primals: tuple[Batched, ...], tangents: tuple[Batched, ...]
 
 
 def filled(rate: Batched, time: Batched, decayed: Batched) -> Batched:
-    """(1 − exp(−rate·time))/rate: what a unit input leaves after that time."""
+    """(1 − exp(−rate·time))/rate: what a unit infusion leaves after that time. ``decayed`` is the exponential."""
     return convolution(rate, 0.0, time, decayed, 1.0)
 
 
@@ -67,10 +70,16 @@ def filled(rate: Batched, time: Batched, decayed: Batched) -> Batched:
 def geometric_sum(
     rate: Batched, interval: Batched, count: Batched, once: Batched, whole: Batched
 ) -> tuple[Batched, Batched]:
-    """1 + r + ... + r^(count − 1), and 1 − r, given r = ``once`` and r^count = ``whole``. The count may be infinite."""
+    """1 + r + ... + r^(count − 1), and 1 − r, for r = exp(−rate·interval). The count may be infinite.
+
+    ``once`` is r and ``whole`` is r^count. The sum is (1 − whole)/(1 − once), with series where those would cancel.
+    """
     z, endless = rate * interval, jnp.isinf(count)
     count = jnp.where(endless, 1.0, count)
-    (near, series), (all_near, all_series) = _series(-z), _series(-z * count)
-    loss, all_near = jnp.where(near, z * series, 1 - once), all_near & ~endless
-    total = jnp.where(all_near, count * all_series, jnp.where(endless, 1.0, 1 - whole))
-    return total / jnp.where(all_near, series, loss), loss
+    near, series = _series(-z)
+    whole_near, whole_series = _series(-z * count)
+    loss = jnp.where(near, z * series, 1 - once)
+    whole_near &= ~endless
+    # Where both parts are series, their common factor z is left out, so that a rate of 0 gives the count.
+    numerator = jnp.where(whole_near, count * whole_series, jnp.where(endless, 1.0, 1 - whole))
+    return numerator / jnp.where(whole_near, series, loss), loss

@@ -8,7 +8,7 @@ when the parameters change.
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
@@ -18,20 +18,34 @@ from jaxvpc.pk.structure import Amounts, Batched, ByCompartment, Reading, System
 
 
 class _Response(NamedTuple):
-    """How one first-order process answers each kind of input."""
+    """What a compartment that empties at one rate holds after some time, for each kind of input.
+
+    Attributes:
+        kept: From a unit amount that is there at the start.
+        infused: From a constant unit rate. None without infusions.
+        absorbed: From a rate that starts at 1 and decays as the depot does. None without a depot, and for the depot.
+    """
 
     kept: Batched
-    """To an amount that is there at the start."""
     infused: Batched | None
-    """To a constant unit rate."""
     absorbed: Batched | None
-    """To a unit rate that decays as the depot does."""
 
 
 class Mammillary(System):
+    """The closed forms' dynamics. The state is the amounts in any depot, the central and any peripheral compartments.
+
+    Attributes:
+        absorption: ka, or None without a depot.
+        outflow: k10 + k12 + k13.
+        outward: k12 and k13.
+        inward: k21 and k31.
+        rates: The disposition rates λᵢ, fastest first.
+        scales: 1/∏(λⱼ − λᵢ), for each rate but the fastest.
+        per_volume: 1/V.
+    """
+
     absorption: Batched | None
     outflow: Batched
-    """k10 + k12 + k13."""
     outward: tuple[Batched, ...]
     inward: tuple[Batched, ...]
     rates: tuple[Batched, ...]
@@ -40,6 +54,7 @@ class Mammillary(System):
 
     @property
     def _central(self) -> int:
+        """The index of the central compartment in the state."""
         return int(self.absorption is not None)
 
     def initial(self) -> tuple[float, ...]:
@@ -47,6 +62,7 @@ class Mammillary(System):
 
     def advance(self, state: Amounts, elapsed: Batched, rates: ByCompartment, start: Batched | None) -> Amounts:
         responses = self._responses(elapsed, infusing=bool(rates))
+        # XLA would otherwise work the exponentials out again for each compartment.
         return self._apply(materialise(responses) if len(state) > 1 else responses, state, rates)
 
     def observe(self, state: Amounts, elapsed: Batched | None, rates: ByCompartment) -> Reading:
@@ -55,15 +71,18 @@ class Mammillary(System):
         return Reading(state[self._central] * self.per_volume, None)
 
     def repeat(self, cycle: Callable[[Amounts], Amounts], interval: Batched, count: Batched) -> Amounts:
-        """Sum the geometric series of one cycle's remains."""
+        """Σ Eᵏ·x over ``count`` cycles, where x is what one cycle leaves and E is the decay over one interval.
+
+        That sum is a function of the rate matrix as E is, so it is applied as responses too.
+        """
         endless = jnp.isinf(count)
         once = materialise(self._responses(interval, infusing=False))
         whole = materialise(self._responses(jnp.where(endless, 1.0, count) * interval, infusing=False))
-        rates = (*([] if self.absorption is None else [self.absorption]), *self.rates)
+        rates = self.rates if self.absorption is None else (self.absorption, *self.rates)
         sums = materialise(
             [
-                geometric_sum(rate, interval, count, a.kept, b.kept)
-                for rate, a, b in zip(rates, once, whole, strict=True)
+                geometric_sum(rate, interval, count, one.kept, many.kept)
+                for rate, one, many in zip(rates, once, whole, strict=True)
             ]
         )
         responses = []
@@ -71,13 +90,14 @@ class Mammillary(System):
             absorbed = None
             if one.absorbed is not None and many.absorbed is not None:
                 # The sum is symmetric in the two rates; dividing by the larger loss cancels least.
-                faster = loss > sums[0][1]
-                larger = jnp.where(faster, loss, sums[0][1])
-                absorbed = one.absorbed * jnp.where(faster, sums[0][0], total) - jnp.where(endless, 0.0, many.absorbed)
+                depot_total, depot_loss = sums[0]
+                faster = loss > depot_loss
+                larger = jnp.where(faster, loss, depot_loss)
+                absorbed = one.absorbed * jnp.where(faster, depot_total, total) - jnp.where(endless, 0.0, many.absorbed)
                 absorbed /= jnp.where(larger == 0, 1.0, larger)
             responses.append(_Response(total, None, absorbed))
-        start = tuple(jnp.zeros_like(interval) for _ in self.initial())
-        return self._apply(materialise(responses), materialise(cycle(start)), {})
+        empty = tuple(jnp.zeros_like(interval) for _ in self.initial())
+        return self._apply(materialise(responses), materialise(cycle(empty)), {})
 
     def _responses(self, time: Batched, *, infusing: bool) -> list[_Response]:
         """The depot's response, if there is one, and then that of each disposition rate."""
@@ -90,22 +110,31 @@ class Mammillary(System):
                 None if depot is None else convolution(rate, self.absorption, time, kept, depot.kept),
             )
 
-        depot = None if self.absorption is None else response(self.absorption, None)
-        return [*([] if depot is None else [depot]), *(response(rate, depot) for rate in self.rates)]
+        if self.absorption is None:
+            return [response(rate, None) for rate in self.rates]
+        depot = response(self.absorption, None)
+        return [depot, *(response(rate, depot) for rate in self.rates)]
 
-    def _apply(self, responses: Sequence[Any], state: Amounts, rates: ByCompartment) -> Amounts:
+    def _apply(self, responses: Sequence[_Response], state: Amounts, rates: ByCompartment) -> Amounts:
+        """The amounts that these responses make of a state and its infusion ``rates``."""
         central = self._central
 
-        def content(response: Any, index: int) -> Batched:
+        def content(response: _Response, index: int) -> Batched:
             amount = response.kept * state[index]
-            return amount + response.infused * rates[index + 1] if index + 1 in rates else amount
+            if index + 1 not in rates:
+                return amount
+            assert response.infused is not None
+            return amount + response.infused * rates[index + 1]
 
+        # Each mode is what the central and peripheral compartments would hold if all emptied at that one rate.
         modes = []
         for response in responses[central:]:
             amounts = [content(response, index) for index in range(central, len(state))]
             if self.absorption is not None:
+                assert response.absorbed is not None
                 amounts[0] += response.absorbed * (self.absorption * state[0])
-                if 1 in rates:
+                if 1 in rates:  # An infusion into the depot arrives at its rate times 1 − exp(−ka·t).
+                    assert response.infused is not None
                     amounts[0] += (response.infused - response.absorbed) * rates[1]
             modes.append(amounts)
         # The projectors sum to one, so the fastest mode needs none, and no time means no change at all.
@@ -114,6 +143,7 @@ class Mammillary(System):
         return (*depot, *(_total(terms) for terms in zip(modes[0], *parts, strict=True)))
 
     def _project(self, mode: int, amounts: list[Batched]) -> list[Batched]:
+        """Pᵢ·amounts, for the mode i. d0, d1 and d2 are the diagonal of −M − λᵢ."""
         d0, *rest = (outflow - self.rates[mode] for outflow in (self.outflow, *self.inward))
         if len(rest) == 1:
             adjugate = [[rest[0], self.inward[0]], [self.outward[0], d0]]
@@ -128,4 +158,5 @@ class Mammillary(System):
 
 
 def _total(terms: Iterable[Batched]) -> Batched:
+    """The sum, without the addition of 0 that ``sum`` would trace."""
     return functools.reduce(operator.add, terms)
