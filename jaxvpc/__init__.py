@@ -28,13 +28,15 @@ from jaxvpc.grouping.bin_rules import ByColumn, Centres, EqualCount, EqualWidth,
 from jaxvpc.importers.nonmem.outputs import read_nonmem_table
 from jaxvpc.importers.nonmem.read import NonmemRun, read_nonmem
 from jaxvpc.inference.likelihood import effects_log_density, importance_sample, log_likelihood, marginal_log_likelihood
+from jaxvpc.model.continuous import Additive, Combined, LogNormal, Power, Proportional
 from jaxvpc.model.effects import Effects
 from jaxvpc.model.model import Model
 from jaxvpc.model.normal import Normal, StudentT
 from jaxvpc.model.occasions import Occasions
 from jaxvpc.model.outcomes import Binary, NegativeBinomial, Ordinal, Poisson
-from jaxvpc.model.parameters import ParameterMap, parameters
-from jaxvpc.model.residual import Additive, Combined, Error, LogNormal, Power, Proportional
+from jaxvpc.model.parameter_map import ParameterMap
+from jaxvpc.model.parameters import parameters
+from jaxvpc.model.residual import Error
 from jaxvpc.pk.algebraic import Algebraic
 from jaxvpc.pk.closed_forms import OneCompartment, ThreeCompartment, TwoCompartment
 from jaxvpc.pk.linear import Linear

@@ -6,9 +6,9 @@ from importlib import resources
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxvpc.model.continuous import Proportional
 from jaxvpc.model.model import Model
 from jaxvpc.model.normal import Normal
-from jaxvpc.model.residual import Proportional
 from jaxvpc.pk.closed_forms import OneCompartment
 from jaxvpc.study.reading.read import read_study
 from jaxvpc.study.study import Study

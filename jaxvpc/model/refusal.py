@@ -1,4 +1,8 @@
-"""Derivatives that are NaN in the parameters that have none, and untouched in the others."""
+"""Refuse a derivative that does not exist, such as that of the draws in a variance of 0.
+
+Traced code cannot raise, and automatic differentiation would give a finite, wrong number. So these functions return
+zeros to add to a result, whose derivative is NaN in the refused parameters and 0 in all the others.
+"""
 
 import equinox as eqx
 import jax
@@ -14,7 +18,7 @@ from jaxvpc.model.normal import Normal
 def _nan_where(change: Float[Array, "*shape"], refused: Bool[Array, "*shape"]) -> Float[Array, "*shape"]:
     """NaN where a refused entry changes, and 0 elsewhere, as a linear map that reverse mode can transpose.
 
-    A product with NaN would also spoil directions that leave those entries alone. This solves 0·x = change instead.
+    A product with NaN would also reach directions that leave those entries alone. This solves 0·x = change instead.
     """
 
     def solve(_matvec: object, change: Array) -> Array:
@@ -25,7 +29,7 @@ def _nan_where(change: Float[Array, "*shape"], refused: Bool[Array, "*shape"]) -
 
 
 def nan_along(change: Float[Array, " entry"], refused: Bool[Array, " entry"]) -> Float[Array, ""]:
-    """A term for a tangent: NaN if a refused entry changes, and 0 otherwise."""
+    """A term to add to a tangent: NaN if a refused entry changes, and 0 otherwise."""
     return _nan_where(change, refused).sum()
 
 
@@ -37,7 +41,8 @@ def no_derivative(values: Float[Array, "*shape"], refused: Bool[Array, "*shape"]
 
 @no_derivative.defjvp
 def _no_derivative_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return no_derivative(*primals), _nan_where(tangents[0], primals[1])
+    (values, refused), (change, _) = primals, tangents
+    return no_derivative(values, refused), _nan_where(change, refused)
 
 
 def singular_effects(effects: Effects) -> Effects:
@@ -51,8 +56,6 @@ def singular_effects(effects: Effects) -> Effects:
 
 def refuse_singular(effects: Effects) -> Float[Array, ""]:
     """Zero, to add to whatever draws or integrates over the effects. It has no derivative in ``singular_effects``."""
-    values, flags = (
-        ravel_pytree(eqx.filter(effects, eqx.is_inexact_array))[0],
-        ravel_pytree(singular_effects(effects))[0],
-    )
+    values, _ = ravel_pytree(eqx.filter(effects, eqx.is_inexact_array))
+    flags, _ = ravel_pytree(singular_effects(effects))
     return no_derivative(values.astype(float), flags > 0).sum()

@@ -167,3 +167,29 @@ def test_an_unknown_endpoint_is_refused():
         jaxvpc.StudyError, match=r"row 1 .*DVID is PD, and the model's endpoints are 'event', 'pd', 'pk'"
     ):
         jaxvpc.predict(MIXED, study_of(ENDPOINTS.replace("pd", "PD")))
+
+
+def test_student_effects_need_their_degrees_of_freedom():
+    with pytest.raises(jaxvpc.ModelError, match="StudentT needs df="):
+        jaxvpc.StudentT(df=None, sd={"cl": 0.3})
+
+
+def test_parameters_are_named_inside_a_pytree_of_the_users_own():
+    @jax.tree_util.register_pytree_node_class
+    class Box:
+        def __init__(self, content):
+            self.content = content
+
+        def tree_flatten(self):
+            return (self.content,), None
+
+        @classmethod
+        def tree_unflatten(cls, _, children):
+            return cls(*children)
+
+    model = jaxvpc.Model(
+        lambda theta, eta, cov: jaxvpc.Algebraic(theta.content["base"]),
+        theta=Box({"base": 2}),
+        error=jaxvpc.Additive(sd=0.5),
+    )
+    assert jaxvpc.parameters(model) == {"theta.0.base": 2, "error.sd": 0.5}

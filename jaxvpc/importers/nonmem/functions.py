@@ -9,7 +9,8 @@ from jaxvpc.importers.nonmem.advans import Compartments
 from jaxvpc.importers.nonmem.graph import Node, evaluate, upstream
 from jaxvpc.importers.nonmem.observation import AdditiveOrLogNormal, Observation
 from jaxvpc.importers.nonmem.rows import column_of
-from jaxvpc.model.residual import Additive, Error, LogNormal
+from jaxvpc.model.continuous import Additive, LogNormal
+from jaxvpc.model.residual import Error
 from jaxvpc.pk.algebraic import Algebraic
 from jaxvpc.pk.closed_forms import OneCompartment, ThreeCompartment, TwoCompartment
 from jaxvpc.pk.linear import Linear
