@@ -28,6 +28,9 @@ from jaxvpc.grouping.bin_rules import ByColumn, Centres, EqualCount, EqualWidth,
 from jaxvpc.importers.nonmem.outputs import read_nonmem_table
 from jaxvpc.importers.nonmem.read import NonmemRun, read_nonmem
 from jaxvpc.inference.likelihood import effects_log_density, importance_sample, log_likelihood, marginal_log_likelihood
+from jaxvpc.inference.posterior_draws import PosteriorDraws, posterior_draws
+from jaxvpc.inference.posterior_modes import PosteriorModes, posterior_modes
+from jaxvpc.inference.status import PosteriorStatus
 from jaxvpc.model.continuous import Additive, Combined, LogNormal, Power, Proportional
 from jaxvpc.model.effects import Effects
 from jaxvpc.model.model import Model
@@ -99,6 +102,9 @@ __all__ = [
     "ParameterMap",
     "Poisson",
     "Population",
+    "PosteriorDraws",
+    "PosteriorModes",
+    "PosteriorStatus",
     "Power",
     "PowerCurve",
     "PredictionComparison",
@@ -140,6 +146,8 @@ __all__ = [
     "npde",
     "p_value",
     "parameters",
+    "posterior_draws",
+    "posterior_modes",
     "power",
     "power_curve",
     "predict",

@@ -55,3 +55,8 @@ def solve_upper(factor: Float[Array, "effect effect *#batch"], b: Vectors) -> Ve
 def solve_positive(matrix: Matrices, b: Vectors) -> Vectors:
     factor = cholesky(matrix)
     return solve_upper(factor, solve_lower(factor, b))
+
+
+def log_determinant(factor: Matrices) -> Float[Array, "*batch"]:
+    """The log-determinant of a triangular matrix, which for a Cholesky factor is half of that of its matrix."""
+    return sum((jnp.log(factor[i, i]) for i in range(1, len(factor))), jnp.log(factor[0, 0]))

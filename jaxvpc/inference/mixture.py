@@ -5,7 +5,7 @@ sample. A proposal around the highest mode alone would never see the others.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,59 +13,79 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxvpc._numerics.matrices import cholesky, dot, solve_upper, times
+from jaxvpc._numerics.either import Either
+from jaxvpc._numerics.matrices import cholesky, dot, log_determinant, solve_upper, times
 from jaxvpc.inference.modes import Ends, take_starts, usual_starts
 from jaxvpc.inference.posterior import PerEffect, PerSubject
 
+Carry = TypeVar("Carry")
 MOST_MODES = 8
 WIDENING = 1.3
 """Each component is this much wider than the Laplace approximation, so as to cover a skewed mode."""
 _LEAST_MASS = 1e-4
+"""A mode with less than this share of the largest one's mass is left out."""
 _FURTHER_STARTS, _START_SD = 32, 1.5
 
 
 class Mixture(NamedTuple):
-    """A subject's modes come first. The rest of its slots repeat the first, with a share of 0."""
+    """Each subject's components, in a fixed number of slots.
 
-    centre: Float[Array, "effect subject mode"]
-    factor: Float[Array, "effect effect subject mode"]
+    A subject's modes come first. The rest of its slots repeat the first, with a share of 0.
+    """
+
+    centre: Float[Either, "effect subject mode"]
+    factor: Float[Either, "effect effect subject mode"]
     """The Cholesky factor of the information there."""
-    share: Float[Array, "subject mode"]
+    share: Float[Either, "subject mode"]
 
     @property
-    def modes(self) -> Int[Array, " subject"]:
+    def modes(self) -> Int[Either, " subject"]:
+        """How many slots each subject uses."""
         return (self.share > 0).sum(axis=1)
 
-    def _in_turn(self) -> "Mixture":
-        """For ``lax.scan``, which keeps memory from growing with the modes. Each has one column."""
-        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0)[..., None], self)
+    def _fold(self, update: Callable[[Carry, Int[Array, ""], "Mixture"], Carry], start: Carry) -> Carry:
+        """Apply ``update(carry, slot, component)`` for each slot that any subject uses. A component has one column.
 
-    def offsets(self, z: PerEffect, mode: Int[Array, "subject replicate"]) -> tuple[PerEffect, PerEffect]:
-        """The centre of each chosen mode, and standard draws shaped like its Laplace approximation."""
+        One slot at a time keeps memory from growing with the modes, in reverse mode too.
+        """
 
         @jax.checkpoint
-        def choose(
-            chosen: tuple[PerEffect, PerEffect], one: tuple[Array, Mixture]
-        ) -> tuple[tuple[PerEffect, PerEffect], None]:
-            index, part = one
-            own = part.centre, solve_upper(part.factor, z)
-            return jax.tree.map(lambda new, old: jnp.where((mode == index)[None], new, old), own, chosen), None
+        def visit(carry: Carry, one: tuple[Array, Mixture]) -> tuple[Carry, None]:
+            slot, component = one
+            return lax.cond((component.share > 0).any(), lambda: update(carry, slot, component), lambda: carry), None
 
-        return lax.scan(choose, (z, z), (jnp.arange(self.share.shape[1], dtype=mode.dtype), self._in_turn()))[0]
+        components = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0)[..., None], self)
+        return lax.scan(visit, start, (jnp.arange(self.share.shape[1]), components))[0]
+
+    def offsets(self, z: PerEffect, mode: Int[Array, "subject replicate"]) -> tuple[PerEffect, PerEffect]:
+        """The centre of each chosen mode, and the standard draws ``z`` shaped like its Laplace approximation."""
+
+        def update(chosen: tuple[Array, Array], slot: Array, component: Mixture) -> tuple[Array, Array]:
+            own = (mode == slot)[None]
+            centre, shaped = chosen
+            return jnp.where(own, component.centre, centre), jnp.where(own, solve_upper(component.factor, z), shaped)
+
+        return self._fold(update, (z, z))
 
     def log_density(
         self, u: PerEffect, log_standard: Callable[[PerEffect], PerSubject]
-    ) -> tuple[PerSubject, Int[Array, "..."]]:
-        """Of centre + WIDENING·offset, where z has this log-density. Also the mode that adds most to it."""
+    ) -> tuple[PerSubject, Int[Array, "subject replicate"]]:
+        """The log-density at u of centre + WIDENING·offset, and the mode that adds most to it.
 
-        @jax.checkpoint
-        def of_one(part: Mixture) -> PerSubject:
-            z = times(part.factor.swapaxes(0, 1), u - part.centre) / WIDENING
-            volume = sum(jnp.log(part.factor[i, i] / WIDENING) for i in range(len(u)))
-            return log_standard(z) + volume + lax.stop_gradient(jnp.log(part.share))
+        ``log_standard`` is the log-density of the standard draws.
+        """
 
-        terms = lax.map(of_one, self._in_turn())
-        return jax.nn.logsumexp(terms, axis=0), terms.argmax(axis=0)
+        def update(so_far: tuple[Array, Array, Array], slot: Array, component: Mixture) -> tuple[Array, Array, Array]:
+            total, largest, mode = so_far
+            z = times(component.factor.swapaxes(0, 1), u - component.centre) / WIDENING
+            volume = log_determinant(component.factor / WIDENING)
+            term = log_standard(z) + volume + lax.stop_gradient(jnp.log(component.share))
+            return jnp.logaddexp(total, term), jnp.maximum(largest, term), jnp.where(term > largest, slot, mode)
+
+        # Starting from −∞ would make the derivative of logaddexp NaN beside a share of 0.
+        nothing = jnp.full(u.shape[1:], jnp.finfo(u.dtype).min, u.dtype)
+        total, _, mode = self._fold(update, (nothing, nothing, jnp.zeros(u.shape[1:], int)))
+        return total, mode
 
 
 def wide_starts(size: int) -> Float[np.ndarray, "effect start"]:
@@ -85,11 +105,12 @@ def distinct_modes(ends: Ends) -> Mixture:
     Ends within one posterior SD of a higher one are the same mode.
     """
     factor = cholesky(ends.information)
-    log_mass = -ends.rank - sum(jnp.log(factor[i, i]) for i in range(len(factor)))
+    log_mass = -ends.rank - log_determinant(factor)
     log_mass = jnp.where(jnp.isfinite(log_mass), log_mass, -jnp.inf)
     log_mass -= log_mass.max(axis=1, keepdims=True)
 
     def highest(left: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        """Take the highest of the ends that are left, and strike out those at the same mode."""
         column = jnp.where(left, ends.rank, jnp.inf).argmin(axis=1, keepdims=True)
         apart = times(take_starts(factor, column).swapaxes(0, 1), ends.u - take_starts(ends.u, column))
         return left & (dot(apart, apart) > 1), (column[:, 0], left.any(axis=1))

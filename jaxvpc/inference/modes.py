@@ -1,6 +1,6 @@
 """Find every subject's posterior mode at once: Fisher scoring, sharpened by secant updates."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,25 +13,33 @@ from jaxvpc._numerics.matrices import cholesky, dot, outer, solve_positive, time
 from jaxvpc.inference.posterior import (
     LocalCost,
     PerEffect,
+    PerEffectPair,
     PerSubject,
     Posterior,
     RecordCosts,
     RecordFit,
     RecordWeights,
 )
+from jaxvpc.inference.status import PosteriorStatus
 from jaxvpc.model.predicted import Predicted
 
-STATUS = ("converged", "not converged", "no finite prediction", "impossible records ignored")
+Tree = TypeVar("Tree")
+STATUS = tuple(status.text for status in PosteriorStatus)
 _ROUGH_STEPS, _MOST_STEPS = 4, 100
 _LONGEST_STEP, _OTHER_STARTS = 2.0, 1.5
+"""Both are in SDs of the effects."""
+_UNCONVERGED_PENALTY = 1e-3
+"""Of two searches that end at one mode, this makes the one that converged count as the higher."""
 
 
 class Modes(NamedTuple):
+    """Where each search stopped, with the cost and the fit there."""
+
     u: PerEffect
     local: LocalCost
     fit: RecordFit
     status: Int[Array, "subject replicate"]
-    """An index into ``STATUS``."""
+    """A ``PosteriorStatus``."""
 
 
 class Ends(NamedTuple):
@@ -51,24 +59,33 @@ class Ends(NamedTuple):
 
 
 class _ModeSearch(NamedTuple):
+    """The state of the loop. ``u`` is the best point so far, and ``local``, ``fit`` and ``hessian`` belong to it."""
+
     iteration: Int[Array, ""]
     u: PerEffect
     local: LocalCost
     fit: RecordFit
-    hessian: Float[Array, "effect effect subject replicate"]
+    hessian: PerEffectPair
     step: PerEffect
+    """The whole Newton step from ``u``."""
     reach: PerSubject
+    """How much of that step's length may be taken: it doubles after a success, and falls after a failure."""
     done: Bool[Array, "subject replicate"]
 
 
 def find_modes(posterior: Posterior, start: PerEffect, rough: Bool[Array, " #replicate"]) -> Modes:
-    """The columns marked ``rough`` take their first steps on the logarithms of the data."""
+    """Descend from each start to a mode. The columns marked ``rough`` take their first steps on the data's logarithms.
+
+    Each iteration evaluates the model once, for all subjects and columns. One that is done stands still, so
+    its result does not depend on the others.
+    """
     noise = posterior.plan.features.tolerance
     # On the Newton step, in posterior standard deviations.
     tolerance = max(1e-7, epsilon() ** 0.5, 10 * noise)
 
     def iterate(search: _ModeSearch) -> _ModeSearch:
         roughly = (rough & (search.iteration < _ROUGH_STEPS))[None]
+        # At the start, and where the rough steps end, the old cost is of another function: evaluate without moving.
         restart = (search.iteration == 0) | (rough & (search.iteration == _ROUGH_STEPS))[None]
 
         def terms(prediction: Predicted) -> tuple[RecordCosts, RecordWeights]:
@@ -77,14 +94,11 @@ def find_modes(posterior: Posterior, start: PerEffect, rough: Bool[Array, " #rep
         length = jnp.sqrt(dot(search.step, search.step))
         share = jnp.where(restart | search.done | ~(length > 0), 0.0, jnp.minimum(search.reach / length, 1))
         move = jnp.where(share[None] > 0, share[None] * search.step, 0.0)
-        old, (new, fit) = search.local, posterior.local(search.u + move, terms)
+        old = search.local
+        new, fit = posterior.local(search.u + move, terms)
+        accept = restart | (_improves(old, new, move, noise) & ~search.done)
 
-        # Near the mode the cost changes by less than its rounding, and the slope along the move decides.
-        level = jnp.abs(new.cost - old.cost) <= max(200 * epsilon(), 10 * noise) * (1 + jnp.abs(old.cost))
-        lower = jnp.where(level, dot(new.gradient + old.gradient, move) <= 0, new.cost < old.cost)
-        better = jnp.where(new.impossible == old.impossible, lower, new.impossible < old.impossible)
-        accept = restart | (better & jnp.isfinite(new.cost) & ~search.done)
-
+        # Scoring alone converges only linearly. Within one SD of the mode, secant updates add the curvature it lacks.
         hessian = _secant(search.hessian + new.information - old.information, move, new.gradient - old.gradient)
         usable = jnp.isfinite(cholesky(hessian)[-1, -1]) & (_remaining(new) < 1) & ~restart
         hessian = choose_columns(usable, hessian, new.information)
@@ -93,46 +107,40 @@ def find_modes(posterior: Posterior, start: PerEffect, rough: Bool[Array, " #rep
 
         reach = jnp.where(accept, jnp.minimum(2 * search.reach, _LONGEST_STEP), share * length / 4)
         reach = jnp.where(restart, _LONGEST_STEP, reach)
+        # The negation makes a NaN end the search too.
         arrived = ~(_remaining(local) > tolerance**2) | (reach < tolerance / 100)
         step = -solve_positive(hessian, local.gradient)
         return _ModeSearch(search.iteration + 1, u, local, fit, hessian, step, reach, arrived & ~roughly)
 
-    size, *batch = start.shape
-    zero, matrices = jnp.zeros(batch), jnp.zeros((size, *start.shape))
-    blank = LocalCost(zero, zero, 0 * start, matrices), RecordFit(*[jnp.zeros((len(posterior.subject), batch[1]))] * 2)
-    found = lax.while_loop(
-        lambda search: (search.iteration < _MOST_STEPS) & ~search.done.all(),
-        iterate,
-        _ModeSearch(jnp.zeros((), int), start, *blank, matrices, 0 * start, zero, zero > 0),
-    )
-    local = found.local
+    def unfinished(search: _ModeSearch) -> Bool[Array, ""]:
+        return (search.iteration < _MOST_STEPS) & ~search.done.all()
+
+    found = lax.while_loop(unfinished, iterate, _before_search(start, len(posterior.subject)))
     # A search that can find no lower point has reached the rounding of the predictions, or a kink.
-    close = _remaining(local) < (30 * tolerance) ** 2
-    status = jnp.select([~jnp.isfinite(local.cost), ~close, local.impossible > 0], [2, 1, 3], 0)
-    return Modes(found.u, local, found.fit, status)
+    close = _remaining(found.local) < (30 * tolerance) ** 2
+    status = jnp.where(
+        found.local.impossible > 0, PosteriorStatus.IMPOSSIBLE_RECORDS_IGNORED.value, PosteriorStatus.CONVERGED.value
+    )
+    status = jnp.where(close, status, PosteriorStatus.NOT_CONVERGED.value)
+    status = jnp.where(jnp.isfinite(found.local.cost), status, PosteriorStatus.NO_FINITE_PREDICTION.value)
+    return Modes(found.u, found.local, found.fit, status.astype(int))
 
 
-def usual_starts(size: int) -> Float[np.ndarray, "effect start"]:
-    """Zero, with and without rough steps, and some way out on both sides of each effect."""
-    return np.c_[np.zeros((size, 2)), _OTHER_STARTS * np.eye(size), -_OTHER_STARTS * np.eye(size)]
+def _before_search(start: PerEffect, observations: int) -> _ModeSearch:
+    """All but ``u`` is a placeholder, which the first iteration replaces. So the model is compiled only once."""
+    zero, vectors, matrices = jnp.zeros(start.shape[1:]), jnp.zeros_like(start), jnp.zeros((len(start), *start.shape))
+    records = jnp.zeros((observations, start.shape[-1]))
+    local, fit = LocalCost(zero, zero, vectors, matrices), RecordFit(records, records)
+    return _ModeSearch(jnp.zeros((), int), start, local, fit, matrices, vectors, zero, zero > 0)
 
 
-def search_from(posterior: Posterior, starts: Float[Array, "effect start"]) -> tuple[Modes, Ends]:
-    """For one data set: each subject's highest mode, and the end of the search from each start."""
-    size, count = starts.shape
-    start = jnp.broadcast_to(starts[:, None], (size, posterior.plan.subjects, count))
-    modes = find_modes(posterior, start, jnp.arange(count) > 0)
-    local = modes.local
-    cost = jnp.where(jnp.isfinite(local.cost), local.cost + jnp.where(modes.status == 1, 1e-3, 0.0), jnp.inf)
-    ends = Ends(modes.u, local.information, cost, local.impossible)
-    column = ends.rank.argmin(axis=1, keepdims=True)
-    fit = jax.tree.map(lambda x: jnp.take_along_axis(x, column[posterior.subject], axis=1), modes.fit)
-    u, local, status = jax.tree.map(lambda x: take_starts(x, column), (modes.u, local, modes.status))
-    return Modes(u, local, fit, status), ends
-
-
-def take_starts(x: Shaped[Array, "*term subject start"], columns: Int[Array, "subject chosen"]) -> Array:
-    return jnp.take_along_axis(x, columns.reshape(*[1] * (x.ndim - 2), *columns.shape), axis=-1)
+def _improves(old: LocalCost, new: LocalCost, move: PerEffect, noise: float) -> Bool[Array, "subject replicate"]:
+    """Whether a move led to a better point. ``noise`` is the relative error of the predictions."""
+    # Near the mode the cost changes by less than its rounding, and the slope along the move decides.
+    level = jnp.abs(new.cost - old.cost) <= max(200 * epsilon(), 10 * noise) * (1 + jnp.abs(old.cost))
+    lower = jnp.where(level, dot(new.gradient + old.gradient, move) <= 0, new.cost < old.cost)
+    better = jnp.where(new.impossible == old.impossible, lower, new.impossible < old.impossible)
+    return better & jnp.isfinite(new.cost)
 
 
 def _remaining(local: LocalCost) -> PerSubject:
@@ -140,14 +148,46 @@ def _remaining(local: LocalCost) -> PerSubject:
     return dot(local.gradient, solve_positive(local.information, local.gradient))
 
 
-def choose_columns(condition: Any, first: Any, second: Any) -> Any:
-    def where(a: Array, b: Array) -> Array:
-        return jnp.where(condition.reshape(*[1] * (a.ndim - 2), *condition.shape), a, b)
-
-    return jax.tree.map(where, first, second)
-
-
-def _secant(hessian: Array, move: PerEffect, change: PerEffect) -> Array:
-    """The BFGS update."""
+def _secant(hessian: PerEffectPair, move: PerEffect, change: PerEffect) -> PerEffectPair:
+    """The BFGS update, for a move over which the gradient changed by ``change``."""
     pushed = times(hessian, move)
     return hessian + outer(change, change / dot(change, move)[None]) - outer(pushed, pushed / dot(pushed, move)[None])
+
+
+def usual_starts(size: int) -> Float[np.ndarray, "effect start"]:
+    """Zero, with and without rough steps, and some way out on both sides of each of ``size`` effects."""
+    return np.c_[np.zeros((size, 2)), _OTHER_STARTS * np.eye(size), -_OTHER_STARTS * np.eye(size)]
+
+
+def search_from(posterior: Posterior, starts: Float[Array, "effect start"]) -> tuple[Modes, Ends]:
+    """For one data set: each subject's highest mode, and the end of the search from each start.
+
+    All starts but the first take rough steps.
+    """
+    size, count = starts.shape
+    start = jnp.broadcast_to(starts[:, None], (size, posterior.plan.subjects, count))
+    modes = find_modes(posterior, start, jnp.arange(count) > 0)
+    local = modes.local
+    penalty = jnp.where(modes.status == PosteriorStatus.NOT_CONVERGED.value, _UNCONVERGED_PENALTY, 0.0)
+    cost = jnp.where(jnp.isfinite(local.cost), local.cost + penalty, jnp.inf)
+    ends = Ends(modes.u, local.information, cost, local.impossible)
+    best = ends.rank.argmin(axis=1, keepdims=True)
+    fit = jax.tree.map(lambda x: jnp.take_along_axis(x, best[posterior.subject], axis=1), modes.fit)
+    u, local, status = jax.tree.map(lambda x: take_starts(x, best), (modes.u, local, modes.status))
+    return Modes(u, local, fit, status), ends
+
+
+def take_starts(
+    x: Shaped[Array, "*term subject start"], starts: Int[Array, "subject chosen"]
+) -> Shaped[Array, "*term subject chosen"]:
+    """The values at each subject's own choice of starts."""
+    return jnp.take_along_axis(x, jnp.expand_dims(starts, range(x.ndim - 2)), axis=-1)
+
+
+def choose_columns(condition: Bool[Array, "#row #replicate"], first: Tree, second: Tree) -> Tree:
+    """``jnp.where`` on each pair of leaves. The condition lines up with their last two axes."""
+
+    def where(a: Array, b: Array) -> Array:
+        return jnp.where(jnp.expand_dims(condition, range(a.ndim - 2)), a, b)
+
+    return jax.tree.map(where, first, second)

@@ -8,10 +8,10 @@ import pytest
 
 import jaxvpc
 from jaxvpc._numerics.arrays import as_float
-from jaxvpc.checks.individuals.estimates import observed_posterior
 from jaxvpc.inference.metropolis import metropolis
 from jaxvpc.inference.mixture import distinct_modes
 from jaxvpc.inference.modes import search_from
+from jaxvpc.inference.posterior import posterior_for
 
 from ..helpers import KEY, bolus_design, bolus_model, study_of
 from ..pk import histories
@@ -131,7 +131,7 @@ def test_the_mode_search_and_the_sampler():
 
     def kernel(keys):
         with jax.ensure_compile_time_eval():
-            posterior = as_float(observed_posterior(bolus_model(), study, 2))
+            posterior = as_float(posterior_for(bolus_model(), study, 2))
         modes, ends = search_from(posterior, jnp.eye(2))
         return modes.u, metropolis(posterior, distinct_modes(ends), keys, jnp.array([300]))
 

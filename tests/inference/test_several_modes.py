@@ -114,7 +114,7 @@ def test_chains_run_longer_on_a_ridge_and_are_refused_where_that_is_not_enough(m
     cumulative = np.exp(-(np.cos(angle) ** 2) - (np.sin(angle) / 0.6) ** 2).cumsum()
     assert stats.kstest(np.interp(np.arctan2(b, a), angle, cumulative / cumulative[-1]), "uniform").pvalue > 0.001
     assert stats.kstest((a**2 + b**2 - 2) / 0.01, "norm").pvalue > 0.001
-    monkeypatch.setattr("jaxvpc.checks.individuals.posterior_draws._THOROUGH_STEPS", (600,))
+    monkeypatch.setattr("jaxvpc.inference.mixing._THOROUGH_STEPS", (600,))
     with pytest.raises(jaxvpc.SimulationError, match="ID 2 have not mixed"):
         draws(1e-7)
 

@@ -14,7 +14,7 @@ import pandas as pd
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from jaxvpc.checks.individuals.biases import MEASURES, Pattern, strengths, subject_groups
-from jaxvpc.checks.individuals.estimates import mode_search
+from jaxvpc.checks.individuals.draws import mode_search
 from jaxvpc.checks.result import number
 from jaxvpc.engine.planning import for_study
 from jaxvpc.errors import SimulationError, StudyError
@@ -160,7 +160,6 @@ def _refitted(model: Model, study: Study) -> Callable[[Values, Sides], Values]:
 
     def one(y: Float[np.ndarray, " observation"], side: Int[np.ndarray, " observation"]) -> Array:
         censored = side[:, None] if study.design.has_limits else None
-        modes, _ = mode_search(dataclasses.replace(observed, y=y[:, None], censored=censored))(starts)
-        return modes.fit.prediction
+        return mode_search(dataclasses.replace(observed, y=y[:, None], censored=censored))(starts).at_mode.ipred
 
-    return lambda y, side: np.array([np.asarray(one(*data), float)[:, 0] for data in zip(y, side, strict=True)])
+    return lambda y, side: np.array([np.asarray(one(*data), float) for data in zip(y, side, strict=True)])

@@ -12,13 +12,13 @@ from jaxtyping import Array, Float
 from jaxvpc._numerics.arrays import as_float
 from jaxvpc.checks.individuals.audit import audit_records, audit_summary
 from jaxvpc.checks.individuals.biases import ERRORS, by_subject, pool
-from jaxvpc.checks.individuals.estimates import given_or_estimated, labelled, observed_posterior
+from jaxvpc.checks.individuals.estimates import given_or_estimated, with_label
 from jaxvpc.checks.individuals.misfit import reference_replicates, replicates_like, set_against
 from jaxvpc.checks.result import Result
 from jaxvpc.engine.planning import endpoint_column
 from jaxvpc.engine.prediction import predict, predict_columns, slopes_along
 from jaxvpc.errors import StudyError, listing, require_choice
-from jaxvpc.inference.posterior import Posterior
+from jaxvpc.inference.posterior import Posterior, posterior_for
 from jaxvpc.model.model import Model
 from jaxvpc.model.predicted import Predicted
 from jaxvpc.model.residual import Error
@@ -70,7 +70,7 @@ class PredictionComparison(Result):
         from jaxvpc.plots.predictions import plot_agreement
 
         records = self._of(endpoint)
-        title = [labelled("PRED and IPRED on the same records", self.label), CAUTION]
+        title = [with_label("PRED and IPRED on the same records", self.label), CAUTION]
         return plot_agreement(records[records["CENS"] == 0], title, ax, log, unit)
 
     def plot_subjects(
@@ -86,7 +86,9 @@ class PredictionComparison(Result):
         """One page of subjects' DV, PRED and IPRED over time. The title gives the number of pages."""
         from jaxvpc.plots.predictions import plot_traces
 
-        return plot_traces(self._of(endpoint), page, per_page, labelled("Subjects", self.label), CAUTION, ax, log, unit)
+        return plot_traces(
+            self._of(endpoint), page, per_page, with_label("Subjects", self.label), CAUTION, ax, log, unit
+        )
 
     def _of(self, endpoint: Any) -> pd.DataFrame:
         if self.endpoint is None:
@@ -97,7 +99,7 @@ class PredictionComparison(Result):
         return self.records[labels == endpoint]
 
     def _summary(self) -> tuple[list[str], pd.DataFrame]:
-        title = labelled("Errors of PRED and IPRED: DV minus the prediction", self.label)
+        title = with_label("Errors of PRED and IPRED: DV minus the prediction", self.label)
         return [title, *self.findings, *self.descriptions, CAUTION], self.pooled
 
 
@@ -215,9 +217,7 @@ def _from_model(model: Model, study: Any, eta: Any) -> tuple[pd.DataFrame, Predi
     cwres = iwres
     if eta:
         effects = np.stack(list(eta.values()))
-        scale, slopes, factor = (
-            np.asarray(x, float) for x in _linearised(observed_posterior(model, study, 1))(effects)
-        )
+        scale, slopes, factor = (np.asarray(x, float) for x in _linearised(posterior_for(model, study, 1))(effects))
         cwres = conditional_weighted_residuals(
             iwres * scale, scale**2, slopes.T, effects.T, factor, study.design.subject
         )
