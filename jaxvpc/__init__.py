@@ -11,8 +11,9 @@ from jaxvpc.checks.drivers.pure import describe, p_value
 from jaxvpc.checks.drivers.rates import PowerCurve, RejectionRates
 from jaxvpc.checks.drivers.sensitivity import Sensitivity, sensitivity
 from jaxvpc.checks.drivers.targets import TargetComparison, compare_targets
+from jaxvpc.checks.individuals.comparison import PredictionComparison
 from jaxvpc.checks.individuals.estimates import EffectEstimates, estimate_effects
-from jaxvpc.checks.individuals.predictions import PredictionComparison, compare_predictions
+from jaxvpc.checks.individuals.predictions import compare_predictions
 from jaxvpc.checks.npc import NPC, npc
 from jaxvpc.checks.npde.result import NPDE, npde
 from jaxvpc.checks.ranges import CheckResult

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from jaxvpc._numerics.either import Either, EitherScalar
 from jaxvpc._numerics.quantiles import Method, column_quantiles
 from jaxvpc._numerics.ranks import Alternative
-from jaxvpc.checks.individuals.estimates import Shrinkage
+from jaxvpc.checks.individuals.shrinkage import Shrinkage
 from jaxvpc.checks.result import Result, number
 
 if TYPE_CHECKING:

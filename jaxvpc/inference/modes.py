@@ -24,7 +24,6 @@ from jaxvpc.inference.status import PosteriorStatus
 from jaxvpc.model.predicted import Predicted
 
 Tree = TypeVar("Tree")
-STATUS = tuple(status.text for status in PosteriorStatus)
 _ROUGH_STEPS, _MOST_STEPS = 4, 100
 _LONGEST_STEP, _OTHER_STARTS = 2.0, 1.5
 """Both are in SDs of the effects."""

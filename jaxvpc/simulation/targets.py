@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Key, PyTree
 from jaxvpc._numerics.arrays import in_batches
 from jaxvpc._numerics.either import Either
 from jaxvpc.engine.prediction import EtaLike, align_effects
-from jaxvpc.inference.posterior_draws import PosteriorDraw as PosteriorDraw
+from jaxvpc.inference.posterior_draws import PosteriorDraw
 from jaxvpc.model.model import Model
 from jaxvpc.study.study import Study
 

@@ -12,8 +12,9 @@ from jaxvpc._numerics.either import Either
 from jaxvpc.engine.plan import Plan
 from jaxvpc.engine.planning import plan_for
 from jaxvpc.engine.prediction import evaluate
-from jaxvpc.inference.modes import STATUS, find_modes
+from jaxvpc.inference.modes import find_modes
 from jaxvpc.inference.posterior import Posterior
+from jaxvpc.inference.status import PosteriorStatus
 from jaxvpc.model.model import Model
 from jaxvpc.model.predicted import Predicted
 from jaxvpc.simulation.runtime.kernels import compiled
@@ -72,7 +73,9 @@ def _standardise(
         return _usable(given.map(lambda x: x[None]).standardise(y), side), jnp.zeros(len(y), int)
     posterior = as_float(Posterior(model, plan, subject, y.T, None if side is None else side.T))
     modes = find_modes(posterior, jnp.zeros((len(model.effects.names), plan.subjects, len(y))), jnp.ones(1, bool))
-    failed = (modes.status == STATUS.index("not converged")) | (modes.status == STATUS.index("no finite prediction"))
+    failed = (modes.status == PosteriorStatus.NOT_CONVERGED.value) | (
+        modes.status == PosteriorStatus.NO_FINITE_PREDICTION.value
+    )
     return _usable(modes.fit.residual.T, side), failed.sum(axis=0)
 
 

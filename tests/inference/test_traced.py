@@ -120,9 +120,9 @@ def test_traced_chains_are_lengthened_as_the_host_s_are_and_give_nan_if_they_nev
         effects=jaxvpc.Normal(sd={"a": 1, "b": 0.6}),
         error=lambda theta, eta, cov: jaxvpc.Additive(sd=cov["SD"]),
     )
-    study = study_of("ID,TIME,DV,SD 1,0,2,1 2,0,2,0.003")
+    study = study_of("ID,TIME,DV,SD 1,0,2,1 2,0,2,0.02")
     traced = jax.jit(lambda sd: jaxvpc.posterior_draws(model, study.with_values({"SD": sd}), key=KEY, count=8))
-    draws, host = traced(jnp.array([1, 0.003])), jaxvpc.estimate_effects(model, study).draws(KEY, count=8)
+    draws, host = traced(jnp.array([1, 0.02])), jaxvpc.estimate_effects(model, study).draws(KEY, count=8)
     assert draws.mixing.steps.tolist() == host.mixing["steps"].tolist()
     assert draws.mixing.steps[0] == 300 < draws.mixing.steps[1]
     np.testing.assert_allclose(draws.eta["a"], host["a"], atol=1e-6)

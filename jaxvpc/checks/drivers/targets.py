@@ -9,12 +9,14 @@ import pandas as pd
 from jaxvpc._numerics.ranks import extremeness, global_p_value
 from jaxvpc.checks.drivers.check import check
 from jaxvpc.checks.drivers.evidence import CheckLike
-from jaxvpc.checks.individuals.estimates import Shrinkage, given_or_estimated
+from jaxvpc.checks.individuals.estimates import given_or_estimated
+from jaxvpc.checks.individuals.shrinkage import Shrinkage
 from jaxvpc.checks.ranges import CheckResult, for_printing
 from jaxvpc.checks.result import Result, number
 from jaxvpc.engine.prediction import EtaLike
+from jaxvpc.inference.posterior_draws import PosteriorDraw
 from jaxvpc.simulation.replicates import Replicates, run_of
-from jaxvpc.simulation.targets import Conditional, Population, PosteriorDraw
+from jaxvpc.simulation.targets import Conditional, Population
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from jaxvpc.errors import listing
 from jaxvpc.study.records import starts
 
-ERRORS = {"PRED": "pred_error", "IPRED": "ipred_error"}
+ERROR_COLUMNS = {"PRED": "pred_error", "IPRED": "ipred_error"}
 MEASURES = {
     "cancelling": "mean absolute subject mean",
     "runs": "summed surprise of the longest runs",
@@ -18,60 +18,75 @@ MEASURES = {
 }
 """How the strength of each kind of pattern is measured. Uneven numbers of records are the design's, and have none."""
 _RARE_RUN = 0.05
+"""A run is described if independent signs would give one so long with less than this chance."""
 
-Errors = Float[np.ndarray, "dataset observation"]
+SignedErrors = Float[np.ndarray, "dataset observation"]
 """NaN where a record is censored."""
-Groups = Int[np.ndarray, " observation"]
+GroupNumbers = Int[np.ndarray, " observation"]
 """Each record's subject and endpoint, as one number."""
 
 
 class Pattern(NamedTuple):
+    """Something that stands out in one endpoint's errors of PRED or IPRED. Most kinds are keys of ``MEASURES``."""
+
     endpoint: tuple[Hashable, ...]
     prediction: str
     kind: str
     text: str
 
 
-class _Summaries(NamedTuple):
+class _GroupErrors(NamedTuple):
+    """The errors of each subject and endpoint. The fields are named as the columns of ``by_subject``."""
+
     n: Int[np.ndarray, "dataset group"]
     mean_error: Float[np.ndarray, "dataset group"]
     mean_absolute_error: Float[np.ndarray, "dataset group"]
     longest_run: Int[np.ndarray, "dataset group"]
 
 
-def subject_groups(records: pd.DataFrame, endpoint: list[str]) -> tuple[Groups, pd.DataFrame]:
-    """Also the endpoint and ID of each group."""
+def subject_groups(records: pd.DataFrame, endpoint: list[str]) -> tuple[GroupNumbers, pd.DataFrame]:
+    """Number each record's subject and endpoint as one group. The table has each group's endpoint and ID."""
     keys = records[[*endpoint, "ID"]]
     group = keys.groupby(list(keys), sort=False, observed=True, dropna=False).ngroup().to_numpy()
     return group, keys.iloc[np.unique(group, return_index=True)[1]].reset_index(drop=True)
 
 
-def _summarise(errors: Errors, group: Groups) -> _Summaries:
-    """A run goes on across a censored record. The means are 0 where no record is left."""
-    order, shape = np.argsort(group, kind="stable"), (len(errors), group.max() + 1)
+def _summarise(errors: SignedErrors, group: GroupNumbers) -> _GroupErrors:
+    """Summarise each group in each data set. A run goes on across a censored record, and an empty mean is 0."""
+    datasets, groups = len(errors), group.max() + 1
+    order = np.argsort(group, kind="stable")
     present = ~np.isnan(errors[:, order])
-    values, cell = errors[:, order][present], (shape[1] * np.arange(len(errors))[:, None] + group[order])[present]
-    n, total, size = (np.bincount(cell, x, np.prod(shape)).reshape(shape) for x in (None, values, np.abs(values)))
-    first, longest = np.flatnonzero(starts(np.sign(values)) | starts(cell)), np.zeros(n.size, int)
-    np.maximum.at(longest, cell[first], np.diff(first, append=len(values)) * (values[first] != 0))
-    return _Summaries(n, total / np.maximum(n, 1), size / np.maximum(n, 1), longest.reshape(shape))
+    # The uncensored errors in one row: cell after cell, where a cell is a group in a data set, and each in time order.
+    values = errors[:, order][present]
+    cell = (groups * np.arange(datasets)[:, None] + group[order])[present]
+
+    def per_cell(weights: np.ndarray | None) -> np.ndarray:
+        return np.bincount(cell, weights, datasets * groups).reshape(datasets, groups)
+
+    run_starts = np.flatnonzero(starts(np.sign(values)) | starts(cell))
+    lengths = np.where(values[run_starts] != 0, np.diff(run_starts, append=len(values)), 0)
+    longest = np.zeros(datasets * groups, int)
+    np.maximum.at(longest, cell[run_starts], lengths)
+    n = per_cell(None)
+    mean, size = per_cell(values) / np.maximum(n, 1), per_cell(np.abs(values)) / np.maximum(n, 1)
+    return _GroupErrors(n, mean, size, longest.reshape(datasets, groups))
 
 
 def by_subject(records: pd.DataFrame, endpoint: list[str]) -> pd.DataFrame:
     """One row for each endpoint, prediction and subject, from uncensored records in time order."""
     group, keys = subject_groups(records, endpoint)
-    summaries = _summarise(records[list(ERRORS.values())].to_numpy(float).T, group)._asdict()
+    summaries = _summarise(records[list(ERROR_COLUMNS.values())].to_numpy(float).T, group)._asdict()
     parts = [
         keys.assign(prediction=prediction, **{name: values[row] for name, values in summaries.items()})
-        for row, prediction in enumerate(ERRORS)
+        for row, prediction in enumerate(ERROR_COLUMNS)
     ]
     return pd.concat(parts, ignore_index=True)[[*endpoint, "prediction", "ID", *summaries]]
 
 
 def strengths(
-    errors: Errors, group: Groups, endpoint: Int[np.ndarray, " group"]
+    errors: SignedErrors, group: GroupNumbers, endpoint: Int[np.ndarray, " group"]
 ) -> Float[np.ndarray, "dataset endpoint measure"]:
-    """The ``MEASURES``. One that has no records to go by is NaN."""
+    """Each of the ``MEASURES``, given each group's endpoint. One that has no records to go by is NaN."""
     summaries, measures = _summarise(errors, group), []
     for index in range(endpoint.max() + 1):
         n, mean, size, run = (x[:, endpoint == index] for x in summaries)
@@ -82,12 +97,12 @@ def strengths(
     return np.moveaxis(np.array(measures), -1, 0)
 
 
-def _surprise(n: np.ndarray, run: np.ndarray) -> np.ndarray:
+def _surprise(n: Int[np.ndarray, "*group"], run: Int[np.ndarray, "*group"]) -> Float[np.ndarray, "*group"]:
     """−log of (n − r + 2)/2^r, which bounds the chance of a run of r among n independent signs."""
     return run * np.log(2) - np.log(n - run + 2)
 
 
-def pool(subjects: pd.DataFrame, endpoint: list[str]) -> tuple[pd.DataFrame, list[Pattern]]:
+def pool_subjects(subjects: pd.DataFrame, endpoint: list[str]) -> tuple[pd.DataFrame, list[Pattern]]:
     """One row for each endpoint and prediction, and what stands out behind each."""
     rows, patterns = [], []
     for key, table in subjects.groupby([*endpoint, "prediction"], sort=False, observed=True):
@@ -120,6 +135,7 @@ def _cancelling(table: pd.DataFrame) -> Iterator[tuple[str, str]]:
 
 
 def _runs(table: pd.DataFrame) -> Iterator[tuple[str, str]]:
+    """Some subjects' errors keep one sign for longer than chance would have them."""
     rare = _surprise(table["n"].to_numpy(), table["longest_run"].to_numpy()) > -np.log(_RARE_RUN)
     if rare.any():
         named = (f"{row.ID} ({row.longest_run} of {row.n})" for row in table[rare].itertuples())
@@ -127,6 +143,8 @@ def _runs(table: pd.DataFrame) -> Iterator[tuple[str, str]]:
 
 
 def _dominating(table: pd.DataFrame) -> Iterator[tuple[str, str]]:
+    """A few subjects hold much of the pool's records, or of its absolute error."""
+    # A share must exceed 1.5 equal shares, and also a quarter or ten equal shares, whichever is less.
     limit = max(1.5 / len(table), min(0.25, 10 / len(table)))
     for kind, what, weight in (
         ("uneven", "records", table["n"]),

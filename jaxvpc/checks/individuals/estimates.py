@@ -13,8 +13,7 @@ from jaxvpc._numerics.either import Either
 from jaxvpc._numerics.random import as_key
 from jaxvpc.checks.individuals.draws import EffectDraws, draw_effects, find_mixture, mode_search
 from jaxvpc.checks.individuals.host_only import require_host
-from jaxvpc.checks.individuals.shrinkage import Shrinkage as Shrinkage
-from jaxvpc.checks.individuals.shrinkage import effect_sds, shrinkage_of, variance_shrinkage_of
+from jaxvpc.checks.individuals.shrinkage import Shrinkage, effect_sds, shrinkage_of, variance_shrinkage_of
 from jaxvpc.checks.result import Result
 from jaxvpc.engine.planning import for_study
 from jaxvpc.engine.prediction import Estimates, EtaLike, align_effects, evaluate

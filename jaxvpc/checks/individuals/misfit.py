@@ -5,6 +5,8 @@ misfit only where it is stronger than the model itself would make it.
 """
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,12 +18,14 @@ from jaxtyping import Array, Bool, Float, Int, Key
 from jaxvpc.checks.individuals.biases import MEASURES, Pattern, strengths, subject_groups
 from jaxvpc.checks.individuals.draws import mode_search
 from jaxvpc.checks.result import number
-from jaxvpc.engine.planning import for_study
 from jaxvpc.errors import SimulationError, StudyError
 from jaxvpc.inference.modes import usual_starts
 from jaxvpc.inference.posterior import posterior_for
 from jaxvpc.model.model import Model
 from jaxvpc.simulation.replicates import Replicates, in_order, run_of
+from jaxvpc.simulation.run import Run
+from jaxvpc.simulation.runtime.devices import workers
+from jaxvpc.simulation.runtime.tiles import run_tiles
 from jaxvpc.study.study import Study, censor
 
 _STAGES = (9, 19, 39, 79)
@@ -32,12 +36,14 @@ Clearing a pattern at an earlier stage spares the further replicates, and can on
 _SEED = 1_414_213
 """Unlike the small seeds from which people simulate the data that they then check."""
 
-Values = Float[np.ndarray, "dataset observation"]
-Sides = Int[np.ndarray, "dataset observation"]
 Strengths = Float[np.ndarray, "dataset endpoint measure"]
+_Predictor = Callable[[Float[np.ndarray, " observation"], Int[np.ndarray, " observation"]], np.ndarray]
+"""From one data set's values, and the sides that they are censored on, to its predictions."""
 
 
 class Verdicts(NamedTuple):
+    """The patterns in words, parted into misfits and others, and the table behind that."""
+
     findings: list[str]
     """The misfits; or why there is no verdict."""
     descriptions: list[str]
@@ -48,7 +54,7 @@ class Verdicts(NamedTuple):
 def set_against(
     patterns: Sequence[Pattern], replicates: Replicates, records: pd.DataFrame, endpoint: list[str]
 ) -> Verdicts:
-    """``records`` has the study's observations in order, with PRED."""
+    """Judge each pattern against the replicates. ``records`` has the study's observations in order, with PRED."""
     tested = [pattern for pattern in patterns if pattern.kind in MEASURES]
     findings = []
     try:
@@ -60,20 +66,24 @@ def set_against(
     descriptions = []
     for pattern in patterns:
         row = rows.get(pattern)
-        if row is not None and row.misfit:
+        if row is None:
+            descriptions.append(pattern.text)
+        elif row.misfit:
             findings.append(
                 f"Misfit in {pattern.text} The {MEASURES[pattern.kind]} is {number(row.observed)}, and "
                 f"{number(row.median)} in the median of the model's own replicates."
             )
         else:
-            descriptions.append(pattern.text + ("" if row is None else " Not beyond the model's own replicates."))
+            descriptions.append(f"{pattern.text} Not beyond the model's own replicates.")
     table = [(*one.endpoint, one.prediction, one.kind, *rows[one]) for one in tested if one in rows]
     return Verdicts(
-        findings, descriptions, pd.DataFrame(table, columns=[*endpoint, "prediction", "pattern", *_Row._fields])
+        findings, descriptions, pd.DataFrame(table, columns=[*endpoint, "prediction", "pattern", *_Strength._fields])
     )
 
 
-class _Row(NamedTuple):
+class _Strength(NamedTuple):
+    """One pattern's measure in the data, and among the replicates that were looked at."""
+
     observed: float
     median: float
     highest: float
@@ -82,7 +92,7 @@ class _Row(NamedTuple):
 
 
 def reference_replicates(model: Model, study: Study, key: Key[Array, ""] | None) -> Replicates:
-    """With a set key by default, so that the same data always get the same verdict."""
+    """The replicates to judge by. They have a set key by default, so that the same data always get the same verdict."""
     return Replicates(model, study, key=jax.random.key(_SEED) if key is None else key, count=_STAGES[-1])
 
 
@@ -96,37 +106,31 @@ def replicates_like(replicates: Replicates) -> Replicates:
 
 def _judge(
     patterns: Sequence[Pattern], replicates: Replicates, records: pd.DataFrame, endpoint: list[str]
-) -> dict[Pattern, _Row]:
+) -> dict[Pattern, _Strength]:
     """Each pattern's measure in the data and in the replicates, and whether it is a misfit."""
     if not patterns:
         return {}
-    study, model = replicates.study, run_of(replicates).simulated("Individual predictions").model
+    run = run_of(replicates)
     group, subjects = subject_groups(records, endpoint)
     labels = [tuple(row) for row in subjects[endpoint].to_numpy()]
     endpoints = list(dict.fromkeys(labels))
-    of_group = np.array([endpoints.index(label) for label in labels])
-    pred, limits = records["PRED"].to_numpy()[None], study.design.known_limits()
+    endpoint_of_group = np.array([endpoints.index(label) for label in labels])
+    pred = records["PRED"].to_numpy()
 
-    def stages(predict: Callable[[Values, Sides], Values]) -> Iterator[Strengths]:
-        """Of the observed data, and ever more replicates after them."""
-
-        def measure(y: Values, side: Sides) -> Strengths:
-            return strengths(np.where(side == 0, y - predict(y, side), np.nan), group, of_group)
-
-        found = measure(np.asarray(study.dv, float)[None], np.asarray(study.censored)[None])
-        simulated = (y[None] for tile in in_order(run_of(replicates), run_of(replicates).source.size) for y in tile)
-        for count, y in enumerate(simulated, 1):
-            found = np.concatenate([found, measure(*censor(y, limits))])
-            if count in _STAGES:
-                yield found
+    def measure(predict: _Predictor, y: np.ndarray, side: np.ndarray) -> Strengths:
+        errors = np.where(side == 0, y - predict(y, side), np.nan)
+        return strengths(errors[None], group, endpoint_of_group)
 
     rows = {}
     for prediction in dict.fromkeys(pattern.prediction for pattern in patterns):
         own = [pattern for pattern in patterns if pattern.prediction == prediction]
         cells = [endpoints.index(one.endpoint) for one in own], [list(MEASURES).index(one.kind) for one in own]
-        fitted = prediction == "IPRED" and bool(model.effects.names)
+        refits = prediction == "IPRED" and bool(run.model.effects.names)
+        predict = _refitted(run.model, run.study) if refits else lambda y, side: pred
+        # Each refit is a search of its own, and a thread lets a CPU's core take one. PRED is not worth a thread.
+        devices = workers() if refits else workers(threads=1)
         standing = np.ones(len(own), bool)
-        for found in stages(_refitted(model, study) if fitted else lambda y, side: pred):
+        for found in _in_stages(functools.partial(measure, predict), run, devices):
             # A few replicates do not clear a pattern that is stronger than in any of them.
             undecided = ~(found[1:] >= found[:1]).any(axis=0) & (len(found) <= _STAGES[-1])
             standing &= (_beyond(found) | undecided)[cells]
@@ -134,8 +138,29 @@ def _judge(
                 break
         for pattern, values, misfit in zip(own, found[:, *cells].T, standing, strict=True):
             others = pd.Series(values[1:])
-            rows[pattern] = _Row(values[0], others.median(), others.max(), len(others), bool(misfit))
+            rows[pattern] = _Strength(values[0], others.median(), others.max(), len(others), bool(misfit))
     return rows
+
+
+def _in_stages(
+    measure: Callable[[np.ndarray, np.ndarray], Strengths], run: Run, devices: Sequence[jax.Device | None]
+) -> Iterator[Strengths]:
+    """The strengths in the observed data, followed by those in the replicates that each of the ``_STAGES`` has."""
+    study, limits = run.study, run.study.design.known_limits()
+    datasets = itertools.chain(
+        [(np.asarray(study.dv, float), np.asarray(study.censored))],
+        (censor(y, limits) for tile in in_order(run, run.source.size) for y in tile),
+    )
+
+    def measure_next(count: int) -> Strengths:
+        stage = list(itertools.islice(datasets, count))
+        return run_tiles(lambda i: measure(*stage[i]), count=count, tile=1, devices=devices, progress=False)
+
+    found = measure_next(1 + _STAGES[0])
+    yield found
+    for count in _STAGES[1:]:
+        found = np.concatenate([found, measure_next(1 + count - len(found))])
+        yield found
 
 
 def _beyond(found: Strengths) -> Bool[np.ndarray, "endpoint measure"]:
@@ -149,17 +174,18 @@ def _beyond(found: Strengths) -> Bool[np.ndarray, "endpoint measure"]:
     return (z[1:].max(axis=(1, 2))[:, None, None] >= z[:1]).sum(axis=0) <= _RIVALS
 
 
-def _refitted(model: Model, study: Study) -> Callable[[Values, Sides], Values]:
-    """IPRED in each data set, by the program that ``estimate_effects`` has compiled.
+def _refitted(model: Model, study: Study) -> _Predictor:
+    """IPRED in any data set, by the program that ``estimate_effects`` has compiled.
 
     The observed data go through it too, so the comparison is fair wherever the caller's effects came from.
     """
-    model = for_study(model, study)
     starts = usual_starts(len(model.effects.names))
     observed = posterior_for(model, study, starts.shape[1])
 
-    def one(y: Float[np.ndarray, " observation"], side: Int[np.ndarray, " observation"]) -> Array:
-        censored = side[:, None] if study.design.has_limits else None
-        return mode_search(dataclasses.replace(observed, y=y[:, None], censored=censored))(starts).at_mode.ipred
+    def ipred(y: np.ndarray, side: np.ndarray) -> Float[np.ndarray, " observation"]:
+        posterior = dataclasses.replace(
+            observed, y=y[:, None], censored=side[:, None] if study.design.has_limits else None
+        )
+        return np.asarray(mode_search(posterior)(starts).at_mode.ipred, float)
 
-    return lambda y, side: np.array([np.asarray(one(*data), float) for data in zip(y, side, strict=True)])
+    return ipred
