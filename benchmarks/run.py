@@ -18,7 +18,7 @@ import pandas as pd
 import workloads
 
 import jaxvpc
-from jaxvpc.simulation.runtime.devices import cores
+from jaxvpc._numerics.capacity import cores
 
 HERE = Path(__file__).parent
 JOBS = {name: name for name in workloads.INDIVIDUALS} | {

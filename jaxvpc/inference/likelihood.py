@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, Key
 
 from jaxvpc._numerics.arrays import as_float, is_concrete
+from jaxvpc._numerics.capacity import default_tile
 from jaxvpc._numerics.either import Either
 from jaxvpc._numerics.matrices import cholesky, log_determinant
 from jaxvpc._numerics.random import as_key
@@ -25,7 +26,6 @@ from jaxvpc.inference.posterior import Posterior, posterior_for
 from jaxvpc.model.model import Model
 from jaxvpc.model.predicted import Predicted
 from jaxvpc.model.refusal import refuse_singular
-from jaxvpc.simulation.runtime.devices import default_tile
 from jaxvpc.study.study import Study
 
 Approximation = Literal["foce", "laplace", "importance"]

@@ -16,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PyTree, UInt32
 
 from jaxvpc._numerics.arrays import as_float, is_concrete
+from jaxvpc._numerics.capacity import default_tile
 from jaxvpc._numerics.either import Either
 from jaxvpc._numerics.random import as_key, fold_in
 from jaxvpc.engine.plan import Plan
@@ -28,7 +29,6 @@ from jaxvpc.inference.modes import Ends, search_from, usual_starts
 from jaxvpc.inference.posterior import Posterior, posterior_for
 from jaxvpc.inference.status import PosteriorStatus
 from jaxvpc.model.model import Model
-from jaxvpc.simulation.runtime.devices import default_tile
 from jaxvpc.study.study import Study
 
 MOST_DRAWS = 1_000_000_000

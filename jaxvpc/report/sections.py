@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxvpc._numerics.capacity import cores
 from jaxvpc._numerics.unstable import chosen_device, thread_pool
 from jaxvpc.checks.drivers.sensitivity import sensitivity
 from jaxvpc.checks.drivers.targets import compare_targets
@@ -17,7 +18,6 @@ from jaxvpc.checks.statistics.moments import SD
 from jaxvpc.checks.vpc.check import vpc
 from jaxvpc.importers.nonmem.read import NonmemRun
 from jaxvpc.simulation.replicates import Replicates, host_driver, run_of
-from jaxvpc.simulation.runtime.devices import cores
 from jaxvpc.simulation.runtime.tiles import with_own_settings
 
 _FOR_SENSITIVITIES = 256

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Key, PyTree, UInt32
 
 from jaxvpc._numerics.arrays import is_concrete
+from jaxvpc._numerics.capacity import default_tile
 from jaxvpc._numerics.either import namespace
 from jaxvpc.engine.planning import endpoint_column, plan_for, schedule_for
 from jaxvpc.engine.prediction import predict
@@ -19,7 +20,6 @@ from jaxvpc.errors import SimulationError, StudyError, listing
 from jaxvpc.model.model import Model
 from jaxvpc.simulation.dataset import DataSet
 from jaxvpc.simulation.failures import explain, require_finite
-from jaxvpc.simulation.runtime.devices import default_tile
 from jaxvpc.simulation.runtime.kernels import compiled, digest, fingerprint
 from jaxvpc.simulation.simulate import Simulator, numbered
 from jaxvpc.simulation.targets import Conditional, Target

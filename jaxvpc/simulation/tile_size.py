@@ -1,9 +1,9 @@
 """How many replicates to simulate at once."""
 
 from jaxvpc._numerics.backend import current_backend
+from jaxvpc._numerics.capacity import default_tile
 from jaxvpc.engine.planning import schedule_for
 from jaxvpc.model.model import Model
-from jaxvpc.simulation.runtime.devices import default_tile
 from jaxvpc.study.study import Study
 
 

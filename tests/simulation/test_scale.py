@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxvpc
-from jaxvpc.simulation.runtime import devices
+from jaxvpc._numerics import capacity
 from jaxvpc.simulation.runtime.checkpoint import cover
 from jaxvpc.simulation.sources import Simulated
 
@@ -173,6 +173,6 @@ def test_an_accelerator_s_tile_follows_its_memory_and_a_second_vpc_compiles_noth
     assert not names
     sizes = []
     for memory in (2**30, 2**33):
-        monkeypatch.setattr(devices, "device_memory", lambda memory=memory: memory)
-        sizes.append((devices.default_tile(2**13), devices.default_tile(2**21)))
+        monkeypatch.setattr(capacity, "device_memory", lambda memory=memory: memory)
+        sizes.append((capacity.default_tile(2**13), capacity.default_tile(2**21)))
     assert sizes == [(256, 1), (2048, 8)]

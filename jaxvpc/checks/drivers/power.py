@@ -11,6 +11,7 @@ import pandas as pd
 from jaxtyping import Array, Float
 from tqdm import tqdm
 
+from jaxvpc._numerics.capacity import cores
 from jaxvpc._numerics.random import as_key, safe_to_fold
 from jaxvpc._numerics.unstable import chosen_device
 from jaxvpc.checks.base import Check, Evidence, summariser
@@ -21,7 +22,6 @@ from jaxvpc.errors import require_count
 from jaxvpc.model.model import Model
 from jaxvpc.simulation.dataset import Censoring, DataSet
 from jaxvpc.simulation.replicates import Replicates, in_order, require_plain_study, run_of
-from jaxvpc.simulation.runtime.devices import cores
 from jaxvpc.simulation.runtime.tiles import run_tiles
 from jaxvpc.study.reading.read import read_study
 from jaxvpc.study.study import Study

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
+from jaxvpc._numerics.capacity import cores
 from jaxvpc._numerics.quantiles import column_quantiles
 from jaxvpc.checks.individuals.estimates import given_or_estimated
 from jaxvpc.checks.npde.pool import Completion, Rows, pool_size, seed_of
@@ -20,7 +21,6 @@ from jaxvpc.grouping.binning import bin_observations, split
 from jaxvpc.grouping.selection import as_names, select
 from jaxvpc.simulation.replicates import Replicates, run_of
 from jaxvpc.simulation.run import Run
-from jaxvpc.simulation.runtime.devices import cores
 from jaxvpc.simulation.sources import Simulated
 from jaxvpc.study.study import Study, censor
 from jaxvpc.summaries.normality import classic_tests

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jaxvpc._numerics.capacity import default_tile
 from jaxvpc.engine.planning import schedule_for
 from jaxvpc.errors import StudyError, listing
 from jaxvpc.files import clear_drafts
 from jaxvpc.simulation.dataset import DataSet
 from jaxvpc.simulation.runtime.checkpoint import cover, kept_in
-from jaxvpc.simulation.runtime.devices import default_tile
 from jaxvpc.simulation.sources import Simulated, Source, padded
 from jaxvpc.simulation.storage.design_digest import differences, digests_for
 from jaxvpc.simulation.storage.parquet_files import (
