@@ -1,36 +1,47 @@
 """The checks in a report, and what is said of each."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import cast
 
 import numpy as np
 
 from jaxvpc._numerics.capacity import cores
 from jaxvpc._numerics.unstable import chosen_device, thread_pool
+from jaxvpc.checks.base import Check
+from jaxvpc.checks.drivers.check import check
+from jaxvpc.checks.drivers.evidence import CheckLike
 from jaxvpc.checks.drivers.sensitivity import sensitivity
 from jaxvpc.checks.drivers.targets import compare_targets
-from jaxvpc.checks.individuals.estimates import estimate_effects
+from jaxvpc.checks.individuals.estimates import EffectEstimates, estimate_effects
 from jaxvpc.checks.individuals.predictions import compare_predictions
 from jaxvpc.checks.npde.result import npde
+from jaxvpc.checks.result import Result
 from jaxvpc.checks.statistics.moments import SD
 from jaxvpc.checks.vpc.check import vpc
+from jaxvpc.checks.vpc.options import Correction
+from jaxvpc.checks.vpc.result import VPC
+from jaxvpc.grouping.bin_rules import Bins
 from jaxvpc.importers.nonmem.read import NonmemRun
+from jaxvpc.model.model import Model
 from jaxvpc.simulation.replicates import Replicates, host_driver, run_of
 from jaxvpc.simulation.runtime.tiles import with_own_settings
 
 _FOR_SENSITIVITIES = 256
 """A mean derivative needs fewer replicates than a band's edge does."""
+_SHOWN_BY_ANY = "Whether this summary of the data lies where those of simulated studies do."
+_HIDDEN_FROM_ANY = "A misfit that leaves this summary unchanged."
 
 
 @dataclass(frozen=True)
 class Topic:
+    """A section's heading, and the words that tell its reader what it can and cannot show."""
+
     title: str
     shows: str
     cannot: str
-    by_endpoint: bool = False
-    """It has a plot for each endpoint."""
 
 
 TOPICS = {
@@ -51,7 +62,6 @@ TOPICS = {
         "Where each observation lies among its own simulations, once a subject's records are decorrelated. Under a "
         "true model they are close to standard normal, with no trend.",
         "Which part of the model is wrong, or whether a misfit is large enough to matter.",
-        by_endpoint=True,
     ),
     "targets": Topic(
         "The two targets",
@@ -64,7 +74,6 @@ TOPICS = {
         "How far each observation is from the typical subject's prediction (PRED) and from its own subject's (IPRED). "
         "A pattern is called a misfit only where it is stronger than in the model's own replicates.",
         "How well new data would be predicted. With few samples a subject, IPRED fits closely under a wrong model too.",
-        by_endpoint=True,
     ),
     "shrinkage": Topic(
         "Shrinkage",
@@ -80,41 +89,60 @@ TOPICS = {
 }
 
 
-def run_checks(
-    replicates: Replicates, run: NonmemRun | None, statistic: Any, correction: Any, stratify: Any, **axis: Any
-) -> Iterator[tuple[str, Future[Any]]]:
-    """In the order of ``TOPICS``. They run side by side, since most of their time goes on compiling."""
+@dataclass(frozen=True)
+class Request:
+    """The arguments of ``write_report`` that decide its checks."""
 
-    def corrected() -> Any:
-        logs = (run is not None and run.logarithmic) or bool(np.any(replicates.pred < 0))
-        kind: Any = correction or ("log-prediction" if logs else "prediction")
-        return vpc(replicates, stratify=stratify, correction=kind, **axis)
+    x: str
+    bins: Bins
+    stratify: str | Sequence[str] | None
+    correction: Correction | None
+    statistic: CheckLike | None
+    checks: Mapping[str, Check]
+    run: NonmemRun | None
 
-    def effects() -> Any:
-        return started["shrinkage"].result() if model().effects.names else None
 
-    def model() -> Any:
-        return run_of(replicates).simulated("Individual estimates").model
+def run_checks(replicates: Replicates, request: Request) -> Iterator[tuple[str, Topic, Future[Result]]]:
+    """Each section's name, topic and result: those of ``TOPICS``, and then the user's own checks.
 
-    def slopes() -> Any:
-        curves = started["vpc" if started["pcvpc"].exception() else "pcvpc"].result()
-        return sensitivity(replicates[:_FOR_SENSITIVITIES], curves, parameters=run.free if run else None)
+    They run side by side, since most of their time goes on compiling.
+    """
+    x, bins, stratify, imported = request.x, request.bins, request.stratify, request.run
+    run, started = run_of(replicates), dict[str, Future[Result]]()
+
+    def corrected() -> Result:
+        logarithms = (imported is not None and imported.logarithmic) or bool(np.any(replicates.pred < 0))
+        kind: Correction = request.correction or ("log-prediction" if logarithms else "prediction")
+        return vpc(replicates, x=x, bins=bins, stratify=stratify, correction=kind)
+
+    def model() -> Model:
+        return run.simulated("Individual estimates").model
+
+    def effects() -> EffectEstimates | None:
+        return cast(EffectEstimates, started["shrinkage"].result()) if model().effects.names else None
+
+    def slopes() -> Result:
+        curves = cast(VPC, started["vpc" if started["pcvpc"].exception() else "pcvpc"].result())
+        return sensitivity(replicates[:_FOR_SENSITIVITIES], curves, parameters=imported.free if imported else None)
 
     # Each waits only for those above it.
-    jobs: dict[str, Callable[[], Any]] = {
-        "vpc": lambda: vpc(replicates, stratify=stratify, **axis),
+    jobs: dict[str, Callable[[], Result]] = {
+        "vpc": lambda: vpc(replicates, x=x, bins=bins, stratify=stratify),
         "shrinkage": lambda: estimate_effects(model(), replicates.study),
         "pcvpc": corrected,
-        "npde": lambda: npde(replicates, **axis),
+        "npde": lambda: npde(replicates, x=x, bins=bins),
         "sensitivities": slopes,
-        "targets": lambda: compare_targets(replicates, statistic or SD(), eta=effects()),
+        "targets": lambda: compare_targets(replicates, request.statistic or SD(), eta=effects()),
         "predictions": lambda: compare_predictions(replicates, eta=effects()),
     }
-    started: dict[str, Future[Any]] = {}
-    pool = thread_pool(1 if host_driver(run_of(replicates)).shared else min(cores(), 4))
+    topics = dict(TOPICS)
+    for number, (title, own) in enumerate(request.checks.items(), 1):
+        jobs[f"check-{number}"] = partial(check, replicates, own)
+        topics[f"check-{number}"] = Topic(title, _SHOWN_BY_ANY, _HIDDEN_FROM_ANY)
+    pool = thread_pool(1 if host_driver(run).shared else min(cores(), 4))
     try:
         for name, job in jobs.items():
             started[name] = pool.submit(with_own_settings(job, chosen_device()))
-        yield from ((name, started[name]) for name in TOPICS)
+        yield from ((name, topic, started[name]) for name, topic in topics.items())
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
