@@ -35,7 +35,12 @@ readme_test() {
   local command
   command=$(grep -m1 '^python3 .*pytest' README.md)
   echo "+ $command"
-  bash -c "$command"
+  bash -c "$command" | tee "$work/tests.log"
+  # Where the reference answers are at hand, a run that did not compare with them is no pass.
+  if [ -n "${JAXVPC_REFERENCE:-}" ] && grep '^SKIPPED.*JAXVPC_REFERENCE' "$work/tests.log" >&2; then
+    echo "The reference folder is there, and its tests were skipped." >&2
+    return 1
+  fi
   .venv/bin/python -c 'import jax, sys; print("That was Python", sys.version.split()[0], "with JAX", jax.__version__)'
 }
 

@@ -21,6 +21,15 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """With the reference folder at hand, a test of it that skips would pass unnoticed, so it fails instead."""
+    report = yield
+    if report.skipped and "reference" in item.fixturenames and os.environ.get("JAXVPC_REFERENCE"):
+        report.outcome, report.longrepr = "failed", f"JAXVPC_REFERENCE is set, and this test skipped: {report.longrepr}"
+    return report
+
+
 @pytest.fixture(params=["float64", "float32"])
 def precision(request):
     with jax.enable_x64(request.param == "float64"):
