@@ -98,7 +98,7 @@ class HostDriver(Driver):
         return self._run(source, functools.partial(sound_values, source), source.numbers)
 
     def pred(self, source: Source) -> Float[np.ndarray, " observation"]:
-        if not isinstance(source, Simulated) or "pred" in vars(source):
+        if not isinstance(source, Simulated) or source.has_pred:
             return source.pred
         with compiling_alongside(lambda: source.tile(0)):
             return source.pred

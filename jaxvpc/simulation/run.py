@@ -1,6 +1,5 @@
 """A run of replicates, as a check sees it. It is the same on the host and under tracing."""
 
-import copy
 from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
@@ -38,11 +37,18 @@ class Run:
 
     source: Source
     driver: Driver
+    hidden: Study | None = None
+    """The study with its observed values, while ``study`` lacks them."""
 
     @property
     def study(self) -> Study:
-        """Its design is never traced. Its observed values may be, and a check's ``prepare`` must not read them."""
+        """Its design is never traced. In a check's ``prepare``, its observed values are NaN."""
         return self.source.study
+
+    @property
+    def dv(self) -> Float[Either, " observation"]:
+        """The observed values, also in ``prepare``: for refusing them, or for treating them as one more data set."""
+        return (self.hidden or self.study).dv
 
     @property
     def count(self) -> int:
@@ -125,9 +131,13 @@ class Run:
 
     def with_observations(self, y: ArrayLike) -> "Run":
         """The same replicates, to be set against the observed values ``y``."""
-        source = copy.copy(self.source)
-        source.study = self.study.with_observations(y)
-        return replace(self, source=source)
+        return Run(self.source.of_study(self.study.with_observations(y)), self.driver)
+
+    def without_observations(self) -> "Run":
+        """The same replicates, of the study's design alone."""
+        size = len(self.study.dv)
+        design = replace(self.study, dv=np.full(size, np.nan), censored=np.zeros(size, np.int8))
+        return Run(self.source.of_study(design), self.driver, self.hidden or self.study)
 
     def with_target(self, target: Target) -> "Run":
         """The same model, study, key and count under another target."""
@@ -179,8 +189,8 @@ class Run:
         centre, count = others.first(1).values()[0], np.full(len(self.study.dv), float(others.count))
         xp = namespace(centre)
         if others is self:
-            pooled = ~np.isnan(self.study.dv)
-            centre, count = np.where(pooled, self.study.dv, centre), count + pooled
+            pooled = ~np.isnan(self.dv)
+            centre, count = np.where(pooled, self.dv, centre), count + pooled
         total, squares = others.total(TileFunction(_sums_about, centre, takes_numpy=True), censored=False)
         return xp.sqrt(xp.maximum(squares - total**2 / count, 0) / (count - 1))
 

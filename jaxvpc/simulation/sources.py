@@ -2,7 +2,6 @@
 
 import abc
 import copy
-import functools
 from typing import Self
 
 import equinox as eqx
@@ -56,6 +55,10 @@ class Source(abc.ABC):
     fitted = False
     """The replicates hold effects that were estimated from the observed data, so they give no p-value."""
 
+    def __init__(self) -> None:
+        # A list, so that all parts and copies of the source share it, whichever of them fills it.
+        self._kept_pred: list[Float[np.ndarray, " observation"]] = []
+
     @property
     def first(self) -> int:
         return self.numbers.start
@@ -64,15 +67,30 @@ class Source(abc.ABC):
     def count(self) -> int:
         return len(self.numbers)
 
-    @functools.cached_property
+    @property
     def pred(self) -> Float[np.ndarray, " observation"]:
-        """Kept here, so that a part or a copy of the source has it too."""
-        return self._predict()
+        """PRED, which is worked out once. It is not to be written to."""
+        if not self.has_pred:
+            values = np.array(self._predict())
+            values.setflags(write=False)
+            self._kept_pred.append(values)
+        return self._kept_pred[0]
+
+    @property
+    def has_pred(self) -> bool:
+        """Whether PRED has been worked out already."""
+        return bool(self._kept_pred)
 
     def part(self, numbers: range) -> Self:
         """The same source, for the replicates with these numbers."""
         other = copy.copy(self)
         other.numbers = numbers
+        return other
+
+    def of_study(self, study: Study) -> Self:
+        """The same source, for a study that differs only in its observed values."""
+        other = copy.copy(self)
+        other.study = study
         return other
 
     def identified(self) -> tuple[Self, str | None]:
@@ -135,6 +153,7 @@ class Simulated(Source):
         *,
         residuals: bool = True,
     ) -> None:
+        super().__init__()
         self.model, self.study, self.target, self.uncertainty, self.key = model, study, target, uncertainty, key
         self.numbers, self.size, self.residuals = numbers, size or tile_for(model, study), residuals
         drawn = None if uncertainty is None else uncertainty.for_model(model, study)
@@ -204,6 +223,7 @@ class Stored(Source):
     label = "as simulated elsewhere"
 
     def __init__(self, study: Study, y: ArrayLike, pred: ArrayLike | None) -> None:
+        super().__init__()
         self.study, self.y = study, np.array(y, float, order="C")
         self.endpoint, observations = study.design.endpoint, study.design.observations
         size = len(study.dv)

@@ -43,11 +43,14 @@ def as_check(given: CheckLike, **settings: object) -> Check:
 
 
 def prepare(check: Check[Prepared], run: Run) -> Prepared:
-    """The check's plan, if the study suits it."""
+    """The check's plan, if the study suits it.
+
+    The check does not see the observed values. A plan that followed them would favour them over the replicates.
+    """
     design = run.study.design
     if design.truncated and not check.allows_absent_records:
         design.known_limits()  # Raises, with the way out.
-    return check.prepare(run)
+    return check.prepare(run.without_observations())
 
 
 def weigh(check: Check[Prepared], run: Run) -> Evidence[Prepared]:
@@ -66,8 +69,7 @@ def judge(check: Check[Prepared], plan: Prepared, observed: PyTree, replicated: 
     found = check.compare(plan, observed, replicated)
     if isinstance(found, Verdict):
         return found
-    is_number = isinstance(found, float | np.floating | jax.Array | np.ndarray) and not np.ndim(found)
-    if not is_number or np.result_type(found).kind != "f":
+    if not _is_floating(found) or np.ndim(found):
         raise TypeError(f"{type(check).__name__}.compare must return one p-value, or a Verdict; not {found!s:.60}.")
     return Verdict(found)
 
@@ -78,12 +80,15 @@ def nan_where(condition: Bool[Either, ""] | np.bool_, tree: PyTree) -> PyTree:
         return tree
 
     def blank(leaf: object) -> object:
-        is_float = isinstance(leaf, float) or (
-            hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, np.floating)
-        )
-        return namespace(condition, leaf).where(condition, np.nan, leaf) if is_float else leaf
+        return namespace(condition, leaf).where(condition, np.nan, leaf) if _is_floating(leaf) else leaf
 
     return jax.tree.map(blank, tree)
+
+
+def _is_floating(value: object) -> bool:
+    if isinstance(value, jax.Array | np.ndarray | np.number):
+        return jax.dtypes.issubdtype(value.dtype, np.floating)
+    return isinstance(value, float)
 
 
 def _without_test(verdict: Verdict, condition: Bool[Either, ""] | np.bool_) -> Verdict:

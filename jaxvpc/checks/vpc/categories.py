@@ -65,7 +65,7 @@ def find_categories(run: Run, given: object, *, pooled: bool) -> Categories:
 
 def _require_within(run: Run, categories: Categories) -> None:
     labels, limits = categories
-    dv = namespace(run.study.dv, limits).asarray(run.study.dv, dtype=float)
+    dv = namespace(run.dv, limits).asarray(run.dv, dtype=float)
     within = ((dv[:, None] >= limits[..., 0]) & (dv[:, None] <= limits[..., 1])).any(axis=1)
     outside = (labels[:, 0] != "") & ~within & ~namespace(dv).isnan(dv)
     if not is_concrete(outside):

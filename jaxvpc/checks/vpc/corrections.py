@@ -96,7 +96,7 @@ def reference_run(run: Run, reference: Reference) -> Run:
     """The same replicates in the design that a reference correction leads to."""
     study = run.study
     if isinstance(reference, Mapping):
-        records, doses = _records(study), study.design.records.amount > 0
+        records, doses = study.records, study.design.records.amount > 0
         for name, value in reference.items():
             study.design.table.column(name, "for reference=")
             if canonical(name) in STANDARD and canonical(name) != "AMT":
@@ -116,9 +116,3 @@ def reference_run(run: Run, reference: Reference) -> Run:
         raise StudyError("The reference must have the study's subjects in their order, each with as many observations.")
     run.simulated("Reference corrections")
     return run.with_study(reference)
-
-
-def _records(study: Study) -> pd.DataFrame:
-    """``study.records``, whether or not its observed values are traced."""
-    size = len(study.dv)
-    return Study(study.design, np.zeros(size), np.zeros(size, np.int8)).records

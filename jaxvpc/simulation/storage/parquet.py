@@ -102,6 +102,7 @@ class Streamed(Source):
     """Reads a folder a tile at a time, and checks each row group that it reads."""
 
     def __init__(self, study: Study, folder: Path, count: int | None) -> None:
+        super().__init__()
         self.index, self.about = read_index(folder)
         self.study, self.folder, self.kept = study, folder, kept_in(folder, SUFFIX)
         self.label, self.fitted, self.endpoint = self.about.target, self.about.fitted, self.about.endpoint
