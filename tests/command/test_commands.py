@@ -99,6 +99,20 @@ def test_a_report_without_a_model_says_what_is_left_out_and_keeps_labels_as_text
     assert all(text in page.text for text in (*LABELS, "<b>one</b>", "need a model"))
 
 
+def test_a_report_has_a_section_for_each_further_check():
+    class Spread(jaxvpc.Check):
+        def summarise(self, plan, data):
+            return data.values.max() - data.values.min()
+
+    study = jaxvpc.read_study("study.csv")
+    replicates = jaxvpc.Replicates.from_array(study, np.linspace(0.9, 1.1, 39)[:, None] ** 2 * (1 + study.dv[None]) * 9)
+    checks = {"<i>Range</i>": Spread(), "Quartiles": jaxvpc.VPCCheck(percentiles=(25, 75))}
+    lines = jaxvpc.write_report(replicates, "report.html", checks=checks)
+    assert lines[-2] == "<i>Range</i>: p = 0.05"
+    assert lines[-1].startswith("Quartiles: p = ")
+    assert "i" not in Page("report.html").tags
+
+
 @pytest.mark.parametrize(
     ("line", "status", "message"),
     [
