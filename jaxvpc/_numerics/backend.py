@@ -30,7 +30,7 @@ class Backend:
         threads_per_device: Host threads that feed each device. None is a thread for each core.
         barriers: Whether XLA is told to store the values that it would otherwise compute again for each use.
         fused_loops: Whether an ODE's loop is compiled as one kernel, where it runs on a CPU.
-        cpu_compiler_options: Whether the library's own kernels are compiled with XLA's options for a CPU.
+        cpu_compiler_options: Whether kernels are compiled with XLA's options for a CPU, where the library can choose.
         numpy_summaries: Whether tiles go to NumPy to be summarised, which sorts faster than XLA does on a CPU.
     """
 

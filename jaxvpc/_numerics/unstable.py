@@ -36,7 +36,26 @@ def _version() -> tuple[int, ...]:
 def barrier(tree: T) -> T:
     """Have XLA compute these values once and store them, where it would compute them again for each use."""
     hint = getattr(jax.lax, "optimization_barrier", None)
-    return tree if hint is None else hint(tree)
+    if hint is None:
+        return tree
+    if _LASTING_BARRIERS.value and jax.tree.leaves(tree):
+        return jax.lax.platform_dependent(tree, cpu=_through_call, default=hint)
+    return hint(tree)
+
+
+def lasting_barriers(wanted: bool) -> contextlib.AbstractContextManager[None]:
+    """Inside, ``barrier`` holds on a CPU without the options of ``tuned_jit``. From JAX 0.11 on it always does."""
+    return _LASTING_BARRIERS(True) if wanted and _version() < (0, 11) else contextlib.nullcontext()
+
+
+def _through_call(tree: T) -> T:
+    """XLA fuses nothing across a call that it may not inline. This costs a copy."""
+    try:
+        from jax.experimental.xla_metadata import set_xla_metadata
+    except ImportError:
+        return tree
+    with set_xla_metadata(inlineable="false"):
+        return jax.jit(jax.lax.optimization_barrier)(tree)
 
 
 def as_one_cpu_kernel(function: Callable[..., T]) -> Callable[..., T]:
@@ -137,6 +156,9 @@ def thread_setting() -> ThreadSetting:
     """A new setting, None at first. As JAX's own, it is part of jit's cache key, and ``with_jax_settings`` keeps it."""
     _OWN_SETTINGS.append(jax.make_user_context(None) if hasattr(jax, "make_user_context") else _PlainSetting())
     return _OWN_SETTINGS[-1]
+
+
+_LASTING_BARRIERS = thread_setting()
 
 
 def _settings() -> dict[Callable[..., contextlib.AbstractContextManager[None]], object] | None:
@@ -322,3 +344,83 @@ def _is_continuous_in_jax(equation: Any) -> bool:
             if _CONTINUOUS_IN_JAX.search(f"{frame.file_name}:{frame.function_name}"):
                 return True
     return False
+
+
+# An operation of our own. Without it, ``vmap`` and an export get the program that was first traced.
+
+
+class CallRules(Protocol):
+    """What becomes of a ``call_with_rules``."""
+
+    def batched(self, arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int]:
+        """The result under ``vmap``, and its mapped axis."""
+
+    def for_platforms(self, platforms: Sequence[str]) -> Callable[..., Array] | None:
+        """The function to lower for these platforms, or None for the one that was traced."""
+
+
+def call_with_rules(function: Callable[..., Array], arrays: Sequence[Array], rules: CallRules) -> Array:
+    """``function(*arrays)`` as one operation, which is batched and lowered by ``rules`` and differentiated as it is."""
+    operation = _call_operation()
+    if operation is None or _on_mesh(arrays):
+        return function(*arrays)
+    program = jax.make_jaxpr(function)(*arrays)
+    # A tracer that the user's code closes over is no operand, so a rule could not follow it.
+    if program.effects or any(isinstance(x, Tracer) for x in program.consts):
+        return function(*arrays)
+    return operation.bind(*arrays, program=program, rules=rules)
+
+
+def _on_mesh(arrays: Sequence[Array]) -> bool:
+    """Whether any is spread over devices. Plain ``vmap`` keeps it so, where a loop over tiles would gather it."""
+    return any(jax.typeof(x).sharding.mesh.size > 1 for x in arrays)
+
+
+@functools.cache
+def _call_operation() -> Any:
+    """The primitive, or None if this JAX lacks a part of what defines it."""
+
+    def run(*arrays: Array, program: Any, rules: CallRules | None = None) -> Array:
+        return jaxpr_as_fun(program)(*arrays)[0]
+
+    def batch(arrays: Sequence[Array], axes: Sequence[int | None], *, program: Any, rules: CallRules) -> Any:
+        lengths = [x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None]
+        # An export may leave the length open.
+        if isinstance(lengths[0], int) and lengths[0] and not _on_mesh(arrays):
+            return rules.batched(arrays, axes)
+        return jax.vmap(functools.partial(run, program=program), tuple(axes))(*arrays), 0
+
+    def differentiate(arrays: Sequence[Array], tangents: Sequence[Any], *, program: Any, rules: CallRules) -> Any:
+        # Only in the arrays that move: a zero tangent would cost time, and make NaN of an infinite slope.
+        moving = {place: tangent for place, tangent in enumerate(tangents) if not isinstance(tangent, zero)}
+
+        def of_moving(moved: dict[int, Array]) -> Array:
+            return run(*(moved.get(place, x) for place, x in enumerate(arrays)), program=program)
+
+        return jax.jvp(of_moving, ({place: arrays[place] for place in moving},), (moving,))
+
+    def lower(context: Any, *values: Any, program: Any, rules: CallRules) -> Any:
+        function = rules.for_platforms(context.platforms or context.module_context.platforms)
+        return lower_fun(function or functools.partial(run, program=program), multiple_results=False)(context, *values)
+
+    try:
+        from jax.extend.core import Primitive, jaxpr_as_fun
+        from jax.interpreters import ad, batching, mlir
+
+        zero, lower_fun, operation = ad.Zero, mlir.lower_fun, Primitive("jaxvpc_call")
+        operation.def_impl(run)
+        operation.def_abstract_eval(lambda *_, program, rules: program.out_avals[0])
+        batching.primitive_batchers[operation] = batch
+        ad.primitive_jvps[operation] = differentiate
+        mlir.register_lowering(operation, lower)
+        # What the rules read only later is tried now, without compiling anything.
+        example = jax.ShapeDtypeStruct((), np.float32)
+        program = jax.make_jaxpr(lambda x: x)(example)
+        if not (program.out_avals and hasattr(program, "effects") and hasattr(program, "consts")):
+            return None
+        _on_mesh([example])  # type: ignore[list-item]
+        if not {"platforms", "module_context"} <= mlir.LoweringRuleContext.__annotations__.keys():
+            return None
+    except (ImportError, AttributeError, TypeError):
+        return None
+    return operation

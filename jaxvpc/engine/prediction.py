@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from jaxvpc._numerics.arrays import as_float, full_precision, is_concrete, lookup, materialise
 from jaxvpc._numerics.either import Either
+from jaxvpc._numerics.retracing import call_for_platform
 from jaxvpc.engine.plan import Plan, Sample
 from jaxvpc.engine.planning import for_study, plan_for
 from jaxvpc.engine.walk import walk
@@ -46,7 +47,11 @@ def predict(model: Model, study: Study, eta: EtaLike | None = None) -> Float[Arr
     A DataFrame, a Series or the result of ``estimate_effects`` is matched by ID instead.
     A parameter outside its range, or a solve that fails, gives NaN: ``predict_status`` says which.
     """
-    return evaluate(model, study, eta).value
+    return call_for_platform(_value, *_aligned(model, study, eta))
+
+
+def _value(model: Model, study: Study, eta: dict[str, Float[Either, "subject 1"]]) -> Float[Array, " observation"]:
+    return _evaluate(model, plan_for(model, study, 1), eta).value
 
 
 def predict_status(model: Model, study: Study, eta: EtaLike | None = None) -> Int[Array, " observation"]:
@@ -59,11 +64,15 @@ def evaluate(model: Model, study: Study, eta: EtaLike | None) -> Predicted:
 
 
 def _prepared(model: Model, study: Study, eta: EtaLike | None) -> tuple[Model, Plan, dict[str, Any]]:
+    model, study, eta = _aligned(model, study, eta)
+    return model, plan_for(model, study, 1), eta
+
+
+def _aligned(model: Model, study: Study, eta: EtaLike | None) -> tuple[Model, Study, dict[str, Any]]:
     model = for_study(model, study)
-    plan = plan_for(model, study, 1)
     if eta is None:
-        eta = {name: np.zeros(plan.subjects) for name in model.effects.names}
-    return model, plan, {name: x[:, None] for name, x in align_effects(eta, model, study).items()}
+        eta = {name: np.zeros(len(study.subjects)) for name in model.effects.names}
+    return model, study, {name: x[:, None] for name, x in align_effects(eta, model, study).items()}
 
 
 @eqx.filter_jit

@@ -1,14 +1,20 @@
 """One replicate as a pure function of its key."""
 
+import math
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Key, UInt32
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, Key, UInt32
 
-from jaxvpc._numerics.arrays import as_float, full_precision, in_batches, materialise
+from jaxvpc._numerics.arrays import as_float, full_precision, in_batches, is_concrete, materialise
+from jaxvpc._numerics.backend import current_backend
 from jaxvpc._numerics.random import as_key, fold_in, jax_fold_in
+from jaxvpc._numerics.retracing import call_for_keys
+from jaxvpc._numerics.unstable import lasting_barriers
 from jaxvpc.engine.plan import Plan
 from jaxvpc.engine.planning import for_study, plan_for
 from jaxvpc.engine.prediction import Packed, predict_packed, unpack
@@ -17,6 +23,7 @@ from jaxvpc.model.parameters import NamedParameters
 from jaxvpc.model.predicted import Predicted
 from jaxvpc.model.refusal import refuse_singular
 from jaxvpc.simulation.targets import Conditional, Target, resolve
+from jaxvpc.simulation.tile_size import even_tile, tile_for
 from jaxvpc.simulation.uncertainty import ParameterSampler
 from jaxvpc.study.study import Study
 
@@ -25,17 +32,54 @@ Indices = UInt32[Array, " replicate"]
 
 
 def simulate(model: Model, study: Study, *, key: Array, target: Target | None = None) -> Float[Array, " observation"]:
-    """Simulate one data set, uncensored, under ``target`` (by default ``Population()``).
+    """Simulate one data set. It is pure, and ``vmap`` over keys works a tile at a time, as ``Replicates`` does.
 
-    It works under ``jit``, ``vmap`` and ``grad``. A parameter outside its range gives NaN.
+    Args:
+        model: The population model.
+        study: The design: its doses, sampling times and covariates.
+        key: One JAX key.
+        target: ``Population()``, the default, draws new effects, and ``Conditional(eta)`` holds them.
+
+    Returns:
+        A value for each row of ``study.observations``, uncensored. It is NaN where a parameter lies outside its range
+        or a solve fails.
     """
     model = for_study(model, study)
-    return _simulate(Simulator(model, plan_for(model, study, 1), resolve(target, model, study), None), as_key(key))
+    key, target = as_key(key), resolve(target, model, study)
+    if is_concrete((model, study, key, target)):
+        return _simulate_one(Simulator(model, plan_for(model, study, 1), target, None), key)
+    return call_for_keys(_simulate_many, key[None], model, study, target)[0]
 
 
 @eqx.filter_jit
-def _simulate(simulator: "Simulator", key: Key[Array, ""]) -> Float[Array, " observation"]:
+def _simulate_one(simulator: "Simulator", key: Key[Array, ""]) -> Float[Array, " observation"]:
     return simulator.data(key[None], None)[0]
+
+
+def _simulate_many(keys: Keys, model: Model, study: Study, target: Target) -> Float[Array, "replicate observation"]:
+    size = even_tile(len(keys), tile_for(model, study))
+    simulator = Simulator(model, plan_for(model, study, size), target, None)
+    # The caller's jit compiles this, without the options that the library's own kernels get.
+    with lasting_barriers(size > 1 and current_backend().cpu_compiler_options):
+        return _simulate_in_tiles(simulator, keys, size)
+
+
+@eqx.filter_jit
+def _simulate_in_tiles(simulator: "Simulator", keys: Keys, size: int) -> Float[Array, "replicate observation"]:
+    """Only the result grows with the number of keys."""
+    count = len(keys)
+    if count == size:
+        return simulator.data(keys, None)
+    if count < size:
+        return simulator.data(keys[np.minimum(np.arange(size), count - 1)], None)[:count]
+
+    def fill(tile: Int[Array, ""], values: Float[Array, "replicate observation"]) -> Array:
+        # The last tile overlaps the one before, since cutting off a padded one would copy the whole result.
+        start = jnp.minimum(tile * size, count - size)
+        rows = simulator.data(lax.dynamic_slice_in_dim(keys, start, size), None)
+        return lax.dynamic_update_slice_in_dim(values, rows, start, 0)
+
+    return lax.fori_loop(0, math.ceil(count / size), fill, jnp.empty((count, len(simulator.plan.position))))
 
 
 def numbered(key: Key[Array, ""], start: Array, size: int) -> tuple[Keys, Indices]:
