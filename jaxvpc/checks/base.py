@@ -65,6 +65,9 @@ class Check(abc.ABC, Generic[Prepared]):
     has_test: ClassVar[bool] = True
     """If not, the check only describes, and ``p_value`` and ``power`` refuse it."""
     _quantiles: ClassVar[Method] = "linear"
+    """The rule for the ends of the range."""
+    _always_numpy: ClassVar[bool] = False
+    """As in ``TileFunction``."""
 
     def prepare(self, run: Run) -> Prepared:
         """Work out, once, whatever does not depend on the observed values. This may use NumPy and pandas.
@@ -253,7 +256,7 @@ class TileCheck(Check[Prepared]):
 
 def summariser(check: Check[Prepared], plan: Prepared) -> TileFunction:
     """The check's summary, in the form that a ``Run`` takes."""
-    return TileFunction(check.summarise_tile, plan, check.takes_numpy)
+    return TileFunction(check.summarise_tile, plan, check.takes_numpy, check._always_numpy)
 
 
 def as_tile(summary: PyTree) -> PyTree:

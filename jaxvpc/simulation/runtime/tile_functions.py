@@ -25,13 +25,15 @@ class TileFunction(NamedTuple):
     takes_numpy: bool = False
     """Whether the function computes the same from NumPy arrays. A CPU then gives it those: NumPy sorts several times
     faster than XLA does there, and needs no compilation."""
+    always_numpy: bool = False
+    """Whether the host gives it NumPy arrays on any backend, because it needs float64 whatever JAX's precision."""
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         """Under tracing."""
         return full_precision(self.function)(self.plan, *arguments)
 
     def runs_in_numpy(self, backend: Backend) -> bool:
-        return self.takes_numpy and backend.numpy_summaries
+        return self.always_numpy or (self.takes_numpy and backend.numpy_summaries)
 
     def on_host(self, backend: Backend) -> Callable[..., PyTree]:
         """The function to call for each tile."""
