@@ -21,7 +21,7 @@ _SINE = [(-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 * n + 1) for n in
 
 
 def as_key(key: Array) -> Key[Array, ""]:
-    """Accept a key from ``jax.random.key`` or ``jax.random.PRNGKey``."""
+    """A user's ``key=`` as a typed key, whether it is from ``jax.random.key`` or ``jax.random.PRNGKey``."""
     dtype = getattr(key, "dtype", None)
     if dtype is not None and not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key) if dtype == np.uint32 and key.ndim else None  # type: ignore[assignment]
@@ -75,12 +75,17 @@ def standard_normal(key: Key[Array, ""], shape: tuple[int, ...]) -> Float[Array,
     # The angle is a signed fraction of a turn. Its cosine is a sine of at most a quarter turn either way.
     angle = lax.bitcast_convert_type(bits[None, :, 1] + np.array([[0], [2**30]], np.uint32), jnp.int32)
     folded = 0.5 - jnp.abs(angle.astype(dtype) + 0.5) * 2.0**-31
-    draws = materialise(radius[None] * folded * polynomial(folded * folded, _SINE))
+    draws = materialise(_times_sine(radius[None], folded))
     return draws.reshape(-1)[:size].reshape(shape)
 
 
+def _times_sine(radius: Float[Array, "1 pair"], x: Float[Array, "2 pair"]) -> Float[Array, "2 pair"]:
+    """radius·sin(πx) for |x| ≤ ½, by its series. XLA's sine in float64 is a call for each number on a CPU."""
+    return radius * x * polynomial(x * x, _SINE)
+
+
 def as_threefry(key: Key[Array, ""]) -> Key[Array, ""]:
-    """Some other generators change their bits under ``vmap``, so use only their data."""
+    """A Threefry key made from any key's data, since some other generators change their bits under ``vmap``."""
     if jax.random.key_impl(key) == _THREEFRY:
         return key
     words = jnp.zeros(2, jnp.uint32)
