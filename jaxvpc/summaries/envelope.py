@@ -78,6 +78,8 @@ def _depth_and_pointwise(
     xp = namespace(curves)
     shares = extremeness(curves, "two-sided")
     by_rank = count_as_extreme(shares)
+    # Two cells with the same few values have z-scores that are equal but for rounding, which then sets their order.
+    # That is the one place where NumPy and JAX may order the curves differently.
     by_distance = count_at_most(-_largest_z_scores(curves, smooth))
     # The smaller of two counts is no longer a count, so the curves are counted again by it.
     return count_at_most(xp.minimum(by_rank, _DISTANCE_HANDICAP * by_distance)), shares[0].copy()
