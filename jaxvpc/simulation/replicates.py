@@ -159,11 +159,11 @@ class Replicates:
         Returns:
             Replicates that are read a tile at a time.
         """
-        from jaxvpc.simulation.storage.parquet import Streamed
+        from jaxvpc.simulation.storage.parquet import ParquetSource
 
         require_plain_study(study)
         count = None if count is None else require_count("count", count, MAX_COUNT)
-        return replicates_of(Run(Streamed(study, Path(folder).expanduser(), count), HostDriver()))
+        return replicates_of(Run(ParquetSource(study, Path(folder).expanduser(), count), HostDriver()))
 
     def map(self, function: Callable[[Float[Array, " observation"]], PyTree]) -> PyTree:
         """Apply a function to each data set.

@@ -20,7 +20,7 @@ _BITS = 40
 
 
 def digests_for(design: Design, requirements: Requirements) -> dict[str, str]:
-    """Of the doses, if the model takes any, and of the columns that it reads."""
+    """Digests, by name, of the doses if the model takes any, and of the columns that it reads."""
     columns = {
         *requirements.covariates,
         *requirements.sample_covariates,
@@ -30,12 +30,13 @@ def digests_for(design: Design, requirements: Requirements) -> dict[str, str]:
 
 
 def differences(design: Design, digests: Mapping[str, str]) -> list[str]:
-    """What this design has otherwise. A column that it lacks contradicts nothing."""
+    """The names of the digests that this design contradicts. A column that it lacks contradicts nothing."""
     own = _of_doses(design) | _of_columns(design, [name.removeprefix("column ") for name in digests])
     return [name for name, digest in digests.items() if own.get(name, digest) != digest]
 
 
 def _of_doses(design: Design) -> dict[str, str]:
+    """Digests of the doses. Their names are part of the format too, and messages show them."""
     records, dose = design.records, design.records.dose
     events = np.stack([records.subject, records.time, records.observed, dose, records.reset], axis=1)
     columns = {
