@@ -1,4 +1,8 @@
-"""Many small symmetric matrices at once. The batch lies on the last axes, where it vectorises."""
+"""Many small square matrices at once. The batch lies on the last axes, where it vectorises.
+
+The loops over rows and columns are written out. An accelerator would round a matrix product coarsely, and a library's
+factorisation would take the matrices one at a time.
+"""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -10,19 +14,22 @@ Vectors = Float[Array, "effect *batch"]
 
 
 def outer(a: Vectors, b: Vectors) -> Matrices:
+    """a·bᵀ."""
     return a[:, None] * b[None]
 
 
 def times(matrix: Float[Array, "row effect *#batch"], vector: Vectors) -> Float[Array, "row *batch"]:
-    """Written out, since an accelerator would round a matrix product coarsely."""
+    """A matrix times a vector."""
     return sum((matrix[:, j] * vector[j][None] for j in range(1, len(vector))), matrix[:, 0] * vector[0][None])
 
 
 def product(a: Matrices, b: Matrices) -> Matrices:
+    """A matrix times a matrix."""
     return sum((outer(a[:, j], b[j]) for j in range(1, len(b))), outer(a[:, 0], b[0]))
 
 
 def dot(a: Vectors, b: Vectors) -> Float[Array, "*batch"]:
+    """aᵀ·b."""
     return times(a[None], b)[0]
 
 
@@ -39,7 +46,7 @@ def cholesky(matrix: Matrices, *, semidefinite: bool = False) -> Matrices:
 
 
 def solve_lower(factor: Float[Array, "effect effect *#batch"], b: Vectors) -> Vectors:
-    """L⁻¹·b."""
+    """L⁻¹·b for a lower triangular L."""
     solved = []
     for i in range(len(b)):
         solved.append(b[i] / factor[i, i])
@@ -48,11 +55,12 @@ def solve_lower(factor: Float[Array, "effect effect *#batch"], b: Vectors) -> Ve
 
 
 def solve_upper(factor: Float[Array, "effect effect *#batch"], b: Vectors) -> Vectors:
-    """L⁻ᵀ·b."""
+    """L⁻ᵀ·b for a lower triangular L."""
     return solve_lower(factor.swapaxes(0, 1)[::-1, ::-1], b[::-1])[::-1]
 
 
 def solve_positive(matrix: Matrices, b: Vectors) -> Vectors:
+    """A⁻¹·b for a positive definite A, and NaN for any other."""
     factor = cholesky(matrix)
     return solve_upper(factor, solve_lower(factor, b))
 

@@ -6,7 +6,6 @@ multiplied by the drawn SDs.
 """
 
 from collections.abc import Sequence
-from types import ModuleType
 from typing import NamedTuple, TypeVar
 
 import equinox as eqx
@@ -16,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from jaxvpc._numerics.arrays import as_float
+from jaxvpc._numerics.either import Either, namespace
 from jaxvpc._numerics.matrices import cholesky, solve_lower
 from jaxvpc._numerics.random import fold_in, standard_normal
 from jaxvpc.errors import ModelError, listing
@@ -32,27 +32,34 @@ _CLOSE, _TOO_FAR = 1.03, 1.25
 
 
 class _Matrix(NamedTuple):
-    places: Int[np.ndarray, "effect effect"]
-    free: Bool[np.ndarray, "effect effect"]
+    """A covariance matrix among the parameters, such as a block of Ω."""
+
+    places: Int[Either, "effect effect"]
+    """Where each entry is among the parameters."""
+    free: Bool[Either, "effect effect"]
     """The covariances that are drawn."""
-    pinned: Bool[np.ndarray, ""]
+    pinned: Bool[Either, ""]
     """A covariance that is fixed, and not 0, adjoins a variance that is drawn."""
 
 
 class Scatter(eqx.Module):
-    estimates: Float[np.ndarray, " parameter"]
-    centre: Float[np.ndarray, " parameter"]
+    """The distribution of the parameters, as ``fit_scatter`` has shaped it."""
+
+    estimates: Float[Either, " parameter"]
+    centre: Float[Either, " parameter"]
     """The estimates, with a correlation in the place of each drawn covariance. The next two are of these."""
-    limits: Float[np.ndarray, "parameter 2"]
-    factor: Float[np.ndarray, "parameter direction"]
+    limits: Float[Either, "parameter 2"]
+    factor: Float[Either, "parameter direction"]
     """From independent normals to the scores."""
     matrices: tuple[_Matrix, ...]
-    cutpoints: tuple[Int[np.ndarray, " cutpoint"], ...]
+    cutpoints: tuple[Int[Either, " _cutpoint"], ...]
+    """The places of each ordinal outcome's cutpoints, which must increase."""
 
     def draw(self, key: Key[Array, ""]) -> Float[Array, " parameter"]:
+        """One valid set of parameters."""
         scores = (self.factor * standard_normal(key, (1, self.factor.shape[1]))).sum(axis=1)
         centre, low, high = jnp.asarray(self.centre), *jnp.asarray(self.limits).T
-        values = jnp.clip(centre + _bend(jnp, scores, centre - low, high - centre), low, high)
+        values = jnp.clip(centre + _bend(scores, centre - low, high - centre), low, high)
         values = jnp.where((self.factor != 0).any(axis=1), values, centre)
         for matrix in self.matrices:
             values = values.at[matrix.places].set(_valid(matrix, jnp.asarray(self.estimates), values))
@@ -61,17 +68,20 @@ class Scatter(eqx.Module):
         return values
 
 
-def _bend(xp: ModuleType, score: Numbers, below: Numbers, above: Numbers) -> Numbers:
+def _bend(score: Numbers, below: Numbers, above: Numbers) -> Numbers:
     """The change in a value whose logit changes by ``score``, given the room below and above it.
 
     With no limit on one side the logit becomes a logarithm, and with none on either side the value itself.
     """
+    xp = namespace(score)
     bounded = xp.isfinite(below) | xp.isfinite(above)
     logit = xp.clip(score, -60, 60)
     return xp.where(bounded, xp.expm1(logit) / xp.where(bounded, 1 / below + xp.exp(logit) / above, 1.0), score)
 
 
-def _valid(matrix: _Matrix, estimates: Array, values: Array) -> Float[Array, "effect effect"]:
+def _valid(
+    matrix: _Matrix, estimates: Float[Array, " parameter"], values: Float[Array, " parameter"]
+) -> Float[Array, "effect effect"]:
     """The drawn matrix. Correlations that cannot all hold at once are drawn in towards ones that can."""
     estimate, drawn = estimates[matrix.places], values[matrix.places]
     scale, old_scale = (jnp.sqrt(jnp.diag(x))[:, None] * jnp.sqrt(jnp.diag(x))[None] for x in (drawn, estimate))
@@ -79,7 +89,8 @@ def _valid(matrix: _Matrix, estimates: Array, values: Array) -> Float[Array, "ef
     safe = jnp.where(matrix.free, jnp.where(matrix.pinned, estimate, estimate / old_scale * scale), drawn)
     change = jnp.where(matrix.free, drawn * scale - safe, 0.0)
     if len(drawn) == 2:
-        return safe + change
+        return safe + change  # One correlation between −1 and 1 is always valid.
+    # safe + t·change turns singular at t = −1/λ, for the lowest eigenvalue λ of the change relative to safe.
     root = cholesky(safe / scale)[..., None]
     lowest = jnp.linalg.eigvalsh(solve_lower(root, solve_lower(root, change / scale).T))[0]
     return safe + change * jnp.where(lowest < -_INSIDE, -_INSIDE / lowest, 1.0)
@@ -91,11 +102,12 @@ def _score_sd(error: float, below: float, above: float, widest: float) -> float 
 
     if np.isinf(below) and np.isinf(above):
         return error
+    # The normal score is integrated out on a grid.
     z = np.linspace(-12, 12, 4801)
     weights = np.exp(-(z**2) / 2)
 
     def excess(sd: float) -> float:
-        change = _bend(np, sd * z, np.array(below), np.array(above))
+        change = _bend(sd * z, np.array(below), np.array(above))
         return np.average((change - np.average(change, weights=weights)) ** 2, weights=weights) ** 0.5 - error
 
     return optimize.brentq(excess, 0, widest, xtol=1e-300, rtol=1e-10) if excess(widest) > 0 else None
@@ -109,16 +121,20 @@ def fit_scatter(
     triangles: Sequence[Sequence[int]],
     cutpoints: Sequence[Sequence[int]],
 ) -> Scatter:
-    """For estimates with the covariance F·Fᵀ. ``triangles`` and ``cutpoints`` hold the places that go together."""
+    """Shape draws around estimates whose covariance is F·Fᵀ for the ``factor`` F. Raises if no valid draws have it.
+
+    ``triangles`` holds the places of each covariance matrix's lower triangle, and ``cutpoints`` each ordinal outcome's.
+    """
     errors, limits, centre = np.linalg.norm(factor, axis=1), limits.copy(), estimates.copy()
     prepared = (_prepare_matrix(names, as_matrix(places), estimates, errors, limits) for places in triangles)
     matrices = tuple(matrix for matrix in prepared if matrix.free.any())
     for places in cutpoints:
         _prepare_cutpoints(names, np.array(places), estimates, errors, limits)
     # Each drawn covariance, with its two variances.
-    pairs = {
-        int(places[i, j]): places[[i, j], [i, j]] for places, free, _ in matrices for i, j in np.argwhere(np.tril(free))
-    }
+    pairs = {}
+    for matrix in matrices:
+        for i, j in np.argwhere(np.tril(matrix.free)):
+            pairs[int(matrix.places[i, j])] = np.diag(matrix.places)[[i, j]]
     scores = np.zeros_like(factor)
     for place in set(np.flatnonzero(errors).tolist()) - set(pairs):
         scores[place] = factor[place] * _stretch(names[place], estimates[place], errors[place], *limits[place])
@@ -126,9 +142,10 @@ def fit_scatter(
         centre[place], limits[place] = estimates[place] / estimates[variances].prod() ** 0.5, (-1, 1)
 
     def scatter(allowance: Float[np.ndarray, " parameter"]) -> Scatter:
-        """With each covariance's standard error multiplied by its allowance."""
+        """The scatter with each covariance's standard error multiplied by its allowance."""
         own = scores.copy()
         for place, variances in pairs.items():
+            # The delta method for r = c/√(a·b): dr = dc/√(a·b) − r/2·(da/a + db/b).
             r, relative = centre[place], factor[variances] / estimates[variances, None]
             row = allowance[place] * factor[place] / estimates[variances].prod() ** 0.5 - r / 2 * relative.sum(axis=0)
             if error := float(np.linalg.norm(row)):
@@ -144,7 +161,9 @@ def fit_scatter(
         result = scatter(allowance)
         ratio = np.asarray(_trial_deviations(result), float)[coupled] / errors[coupled]
         allowance[coupled] *= np.clip(ratio, 1 / _CLOSE, _CLOSE) / ratio
-    for index in np.flatnonzero(~(np.abs(np.log(ratio)) < np.log(_TOO_FAR)))[:1]:
+    close = np.abs(np.log(ratio)) < np.log(_TOO_FAR)
+    if not close.all():
+        index = close.argmin()
         place = coupled[index]
         raise ModelError(
             f"{names[place]} has a standard error of {errors[place]:g}, and draws that keep the model valid give it "
@@ -156,6 +175,7 @@ def fit_scatter(
 
 @eqx.filter_jit
 def _trial_deviations(scatter: Scatter) -> Float[Array, " parameter"]:
+    """The SDs of a fixed set of draws."""
     keys = fold_in(jax.random.key(0, impl="threefry2x32"), jnp.arange(_TRIAL_DRAWS, dtype=jnp.uint32))
     return jax.lax.map(as_float(scatter).draw, keys, batch_size=512).std(axis=0)
 
@@ -172,7 +192,9 @@ def _stretch(name: str, estimate: float, error: float, low: float, high: float) 
     return sd / error
 
 
-def _require_unbounded(names: Sequence[str], places: Int[np.ndarray, " place"], limits: np.ndarray) -> None:
+def _require_unbounded(
+    names: Sequence[str], places: Int[np.ndarray, " place"], limits: Float[np.ndarray, "parameter 2"]
+) -> None:
     if bounded := [names[place] for place in places if np.isfinite(limits[place]).any()]:
         raise ModelError(f"{listing(bounded)} cannot be given bounds: its neighbours set its range.")
 
@@ -184,7 +206,7 @@ def _prepare_matrix(
     errors: Float[np.ndarray, " parameter"],
     limits: Float[np.ndarray, "parameter 2"],
 ) -> _Matrix:
-    """Also raises the variances' lower limits, to leave room for the covariances that are fixed."""
+    """Find which entries are drawn, and raise the variances' ``limits`` to leave room for the fixed covariances."""
     covariances = np.tril_indices(len(places), -1)
     _require_unbounded(names, places[covariances], limits)
     # An effect that is switched off, and stays so, plays no part.

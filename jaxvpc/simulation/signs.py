@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxvpc._numerics.arrays import as_float
+from jaxvpc._numerics.either import Either
 from jaxvpc.engine.planning import schedule_for
 from jaxvpc.model.model import Model
 from jaxvpc.model.parameters import NamedParameters
@@ -24,14 +25,17 @@ from jaxvpc.pk.stepping.field import LatestDose
 from jaxvpc.pk.structure import Structure, in_range
 from jaxvpc.study.study import Study
 
-Rows = Float[Array | np.ndarray, " row"]
 _SHARES = np.array([-1e-4, 1e-4, 1e-3, 1e-2])
 """The values that a θ is given, as multiples of its own."""
 _SIZES = np.array([0, 1e-15, 1e-12, 1e-9, 1e-6, 1e-3, 1])
+"""The values that every state is given."""
 _MOST_ROWS = 64
+"""For each covariate."""
 
 
 class AtZero(enum.Enum):
+    """What becomes of a model when one θ passes through zero."""
+
     HARMLESS = enum.auto()
     """As for a logarithm, an exponent, or the θ of 1 + θ·x."""
     REVERSES = enum.auto()
@@ -41,7 +45,7 @@ class AtZero(enum.Enum):
 
 
 def behaviour_at_zero(model: Model, study: Study, places: Sequence[int]) -> list[AtZero]:
-    """For each of these places in ``NamedParameters``. The parameters there are not 0."""
+    """What zero does to the θ at each of these places in ``NamedParameters``. None of them is 0 itself."""
     if not places:
         return []
     chosen = np.eye(len(NamedParameters(model).names))[list(places)]
@@ -52,14 +56,20 @@ def behaviour_at_zero(model: Model, study: Study, places: Sequence[int]) -> list
         # Near a pole the slope falls a hundredfold for each tenfold step away. Rounding would not do so twice.
         steepening = slopes[1:3] / slopes[2:]
         pole = (np.isfinite(steepening) & (steepening > 30)).all(axis=0)
+        # A rate that stays in proportion to θ, on both sides of zero, changes its sign with it.
         proportional = (np.abs(rates / rates[-1] * (_SHARES[-1] / _SHARES)[:, None, None] - 1) < 0.5).all(axis=0)
-    return [
-        AtZero.BREAKS if breaks else AtZero.REVERSES if reverses else AtZero.HARMLESS
-        for breaks, reverses in zip((lost | pole).any(axis=1), proportional.any(axis=1), strict=True)
-    ]
+    behaviours = []
+    for breaks, reverses in zip((lost | pole).any(axis=1), proportional.any(axis=1), strict=True):
+        if breaks:
+            behaviours.append(AtZero.BREAKS)
+        else:
+            behaviours.append(AtZero.REVERSES if reverses else AtZero.HARMLESS)
+    return behaviours
 
 
 class _Ones(dict[str, Array]):
+    """Covariates, with 1 for any that only the residual error reads."""
+
     def __missing__(self, name: str) -> Array:
         return jnp.ones(())
 
@@ -76,7 +86,7 @@ def _covariates(model: Model, study: Study) -> dict[str, Float[np.ndarray, " row
 
 @eqx.filter_jit
 def _probe(
-    model: Model, covariates: Mapping[str, Rows], chosen: Float[Array | np.ndarray, "probed parameter"]
+    model: Model, covariates: Mapping[str, Float[Either, " row"]], chosen: Float[Either, "probed parameter"]
 ) -> list[Float[Array, "share probed _value"]]:
     """All that the model computes, its slope in the probed θ, and its rates."""
     model, named = as_float(model), NamedParameters(model)
@@ -102,7 +112,7 @@ def _typical(model: Model) -> dict[str, Array]:
 
 
 def _values(model: Model, row: dict[str, Array], size: Float[Array, ""]) -> Float[Array, " value"]:
-    """With every state at this size. A parameter that is out of its range is NaN."""
+    """All that the model computes, with every state at this size. A parameter that is out of its range is NaN."""
     eta, covariates, time = _typical(model), _Ones(row), jnp.where(size > 0, size, 1.0)
     structure = model.structure(eta, covariates)
     if not structure.compartments:
@@ -124,6 +134,7 @@ def _values(model: Model, row: dict[str, Array], size: Float[Array, ""]) -> Floa
 
 
 def _rates(structure: ODE | Linear, state: Float[Array, " state"], time: Array) -> Float[Array, " state"]:
+    """The derivative of each state in time."""
     if isinstance(structure, Linear):
         return (structure.rates * state[None]).sum(axis=1) + jnp.stack(structure.inflow)
     # The latest dose, in any compartment and in each, had the amount 1 and came 1 ago.

@@ -2,14 +2,13 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jaxtyping import Array, Float, Key, UInt32
+from jaxtyping import Array, Float, Key, PyTree, UInt32
 
 from jaxvpc.errors import ModelError, listing
 from jaxvpc.model.model import Model
@@ -25,21 +24,35 @@ _SIGN_KNOWN = 3.0
 
 
 class ParameterSampler(eqx.Module):
-    """An uncertainty, tied to one model."""
+    """An ``Uncertainty`` made ready for one model: a pytree that gives each replicate its parameters under ``jit``."""
 
     label: str = eqx.field(static=True)
+    """Where the parameters come from, as results print it."""
 
     @abc.abstractmethod
     def values(self, key: Key[Array, ""], index: UInt32[Array, ""]) -> Float[Array, " parameter"]:
-        """One replicate's parameters, in the order of ``NamedParameters``."""
+        """The parameters of the replicate with this key and number, in the order of ``NamedParameters``."""
 
 
 class Uncertainty(abc.ABC):
+    """What is known of the parameters' uncertainty, as ``uncertainty=`` takes it."""
+
     @abc.abstractmethod
-    def for_model(self, model: Model, study: Study) -> ParameterSampler: ...
+    def for_model(self, model: Model, study: Study) -> ParameterSampler:
+        """Check that it suits this model, and prepare to draw from it.
+
+        Args:
+            model: The model whose parameters are to vary.
+            study: The study, whose covariates show which θ may change their sign.
+
+        Returns:
+            The sampler that the simulator calls for each replicate.
+        """
 
 
 class _Around(ParameterSampler):
+    """Random parameters around the estimates."""
+
     scatter: Scatter
 
     def values(self, key: Key[Array, ""], index: UInt32[Array, ""]) -> Float[Array, " parameter"]:
@@ -87,10 +100,12 @@ class Covariance(Uncertainty):
         triangles = named.matrices + [named.places(names, "matrices=") for names in self.matrices]
         if any(len(places) != len(np.unique(as_matrix(places))) for places in triangles):
             raise ModelError("matrices= takes the names of each lower triangle, row by row, such as three for 2 × 2.")
-        ranged = set(named.places(self.bounds or {}, "bounds=")).union(*triangles, *named.cutpoints)
+
+        # A θ whose range nobody has stated, and whose draws could reach zero, keeps its sign if the model needs that.
+        stated = set(named.places(self.bounds or {}, "bounds=")).union(*triangles, *named.cutpoints)
         errors = np.linalg.norm(factor, axis=1)
         near_zero = np.isinf(limits).all(axis=1) & (np.abs(estimates) < _REACH * errors) & (estimates != 0)
-        doubtful = [place for place in np.flatnonzero(near_zero).tolist() if place not in ranged]
+        doubtful = [place for place in np.flatnonzero(near_zero).tolist() if place not in stated]
         for place, behaviour in zip(doubtful, behaviour_at_zero(model, study, doubtful), strict=True):
             name, estimate, error = named.names[place], estimates[place], errors[place]
             if behaviour is AtZero.REVERSES and abs(estimate) < _SIGN_KNOWN * error:
@@ -109,13 +124,16 @@ class Covariance(Uncertainty):
         matrix, names = self.matrix.to_numpy(), self.matrix.index
         if not len(names):
             raise ModelError("The covariance matrix of the estimates is empty. Leave out uncertainty=.")
-        for i, j in np.argwhere(~np.isfinite(matrix) | np.diag(np.diag(matrix) < 0))[:1].tolist():
+        invalid = ~np.isfinite(matrix) | np.diag(np.diag(matrix) < 0)
+        if invalid.any():
+            i, j = np.argwhere(invalid)[0].tolist()
             raise ModelError(
                 f"The covariance matrix of the estimates has {matrix[i, j]:g} at ({names[i]}, {names[j]}). "
                 "Correct it, or leave that parameter out to hold it fixed."
             )
         sd = np.sqrt(np.diag(matrix))
-        correlation = matrix / np.outer(*[np.where(sd > 0, sd, 1)] * 2)
+        scale = np.where(sd > 0, sd, 1)
+        correlation = matrix / np.outer(scale, scale)
         values, vectors = np.linalg.eigh(correlation)
         if not np.allclose(correlation, correlation.T, atol=1e-4) or values[0] < -1e-4:
             raise ModelError("The covariance matrix of the estimates is not symmetric and positive semi-definite.")
@@ -123,6 +141,8 @@ class Covariance(Uncertainty):
 
 
 class _InTurn(ParameterSampler):
+    """The rows of a table, one after another."""
+
     table: Float[np.ndarray, "draw parameter"]
 
     def values(self, key: Key[Array, ""], index: UInt32[Array, ""]) -> Float[Array, " parameter"]:
@@ -138,28 +158,28 @@ class Draws(Uncertainty):
         chains: How many chains the draws hold, one after another.
     """
 
-    def __init__(self, draws: pd.DataFrame | Mapping[str, Any] | Model, *, chains: int = 1) -> None:
+    def __init__(self, draws: pd.DataFrame | Mapping[str, PyTree] | Model, *, chains: int = 1) -> None:
         if not isinstance(draws, pd.DataFrame | Mapping | Model):
             raise TypeError("Draws takes a DataFrame, a dict of arrays, or a Model with a leading axis.")
         self.draws, self.chains = draws, chains
 
     def table(self, model: Model) -> pd.DataFrame:
-        """Every parameter of every draw."""
-        named = NamedParameters(model)
-        draws: Any = self.draws
+        """The draws as a table.
+
+        Args:
+            model: It gives the parameters that the draws leave out.
+
+        Returns:
+            A row for each draw, and a column for each of ``parameters(model)``.
+        """
+        named, draws = NamedParameters(model), self.draws
         if isinstance(draws, Model):
             first = jax.tree.map(lambda x: x[0] if eqx.is_array(x) and x.ndim else x, draws)
             names = NamedParameters(first).names
             if names != named.names:
                 raise ModelError(f"The draws have {listing(names, 40)}, and the model {listing(named.names, 40)}.")
             return pd.DataFrame(np.asarray(eqx.filter_vmap(named.values)(draws), float), columns=named.names)
-        columns = {}
-        for path, values in jax.tree.leaves_with_path(
-            {name: draws[name] for name in draws}, is_leaf=lambda x: isinstance(x, list)
-        ):
-            values, stem = np.asarray(values, float), jax.tree_util.keystr(path, simple=True, separator=".")
-            for index in np.ndindex(values.shape[1:]):
-                columns[stem + (f"[{','.join(map(str, index))}]" if index else "")] = values[(..., *index)]
+        columns = _flat_columns({str(name): values for name, values in draws.items()})
         named.places(columns, "The table of draws")
         if len({np.shape(values) for values in columns.values()}) != 1 or not np.ndim(next(iter(columns.values()))):
             raise ModelError("Each parameter needs the same number of draws, on its leading axis.")
@@ -169,26 +189,43 @@ class Draws(Uncertainty):
         table = self.table(model)
         if table.empty:
             raise ModelError("There are no draws.")
-        for row, column in np.argwhere(~np.isfinite(table.to_numpy()))[:1].tolist():
+        missing = ~np.isfinite(table.to_numpy())
+        if missing.any():
+            row, column = np.argwhere(missing)[0].tolist()
             raise ModelError(f"Draw {row} has no finite {table.columns[column]}. Remove the runs that failed.")
         _require_valid(table.to_numpy(), model, study)
         return _InTurn(f"from {len(table):,} given draws", table.to_numpy())
+
+
+def _flat_columns(draws: dict[str, PyTree]) -> dict[str, np.ndarray]:
+    """A column for each number in nested dicts of arrays, under a name such as ``"rates.k[0,1]"``."""
+    columns = {}
+    for path, leaf in jax.tree.leaves_with_path(draws, is_leaf=lambda x: isinstance(x, list)):
+        values, stem = np.asarray(leaf, float), jax.tree_util.keystr(path, simple=True, separator=".")
+        for index in np.ndindex(values.shape[1:]):
+            name = f"{stem}[{','.join(map(str, index))}]" if index else stem
+            columns[name] = values[(..., *index)]
+    return columns
 
 
 def _require_valid(draws: Float[np.ndarray, "draw parameter"], model: Model, study: Study) -> None:
     """Refuse the sets that are no model. A negative SD or EC50 would give finite values, and so go unnoticed."""
     named = NamedParameters(model)
     low, high = named.limits().T
+    # A limit of 0 may be met, as by a variance that is switched off.
     outside = (draws < low) | (draws > high) | ((draws == low) & (low != 0))
     flipped = draws * np.asarray(named.values(model), float) < 0
     doubtful = np.flatnonzero(flipped.any(axis=0) & np.isinf(low)).tolist()
     for place, behaviour in zip(doubtful, behaviour_at_zero(model, study, doubtful), strict=True):
         outside[:, place] = flipped[:, place] & (behaviour is AtZero.BREAKS)
-    for row, place in np.argwhere(outside)[:1].tolist():
+    if outside.any():
+        row, place = np.argwhere(outside)[0].tolist()
         raise ModelError(
             f"Draw {row} has {named.names[place]} at {draws[row, place]:g}, which the model cannot take; so do "
             f"{outside[:, place].sum():,} of the {len(draws):,}. Remove them, or draw it within its range."
         )
     for places in named.cutpoints:
-        for row in np.flatnonzero((np.diff(draws[:, places]) <= 0).any(axis=1))[:1].tolist():
+        disordered = (np.diff(draws[:, places]) <= 0).any(axis=1)
+        if disordered.any():
+            row = int(disordered.argmax())
             raise ModelError(f"Draw {row} has the cutpoints {draws[row, places].tolist()}. They must increase.")
