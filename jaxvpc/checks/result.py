@@ -34,9 +34,11 @@ def as_html(table: pd.DataFrame, rows: int) -> str:
 
 
 def require_level(level: float) -> None:
+    """Refuse a level that is given in per cent, or is otherwise no share."""
     if not 0 < level < 1:
         raise ValueError(f"level={level!r} must lie between 0 and 1, as in 0.95.")
 
 
 def number(value: float) -> str:
+    """For print: four significant digits, but large values in full rather than with an exponent."""
     return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"

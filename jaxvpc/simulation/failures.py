@@ -1,9 +1,10 @@
 """Turn NaN from traced code into a cause that the user can act on."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import ArrayLike
 
 from jaxvpc._numerics.arrays import as_float
 from jaxvpc.engine.planning import for_study, schedule_for
@@ -34,18 +35,19 @@ _REMEDIES = {
 }
 
 
-def require_finite(model: Model, study: Study, values: Any, eta: dict[str, Any], name: str) -> None:
-    """Effects that ``eta`` lacks are zero."""
+def require_finite(model: Model, study: Study, values: ArrayLike, eta: Mapping[str, ArrayLike], name: str) -> None:
+    """Raise for the subjects whose predictions, called ``name``, are not finite. Effects that ``eta`` lacks are 0."""
     failed = np.unique(study.design.subject[~np.isfinite(values)])
     if failed.size:
         model = for_study(model, study)
-        own = {name: np.asarray(eta[name][failed[0]] if name in eta else 0.0) for name in model.effects.names}
+        zeros = np.zeros(len(study.subjects))
+        own = {effect: np.asarray(eta.get(effect, zeros))[failed[0]] for effect in model.effects.names}
         cause = explain(model, study, failed[0], own)
         raise SimulationError(f"{name} is not finite for ID {listing(study.subjects[failed])}. {cause}")
 
 
-def explain(model: Model, study: Study, subject: int, eta: dict[str, Any]) -> str:
-    """Why this subject, with these effects, has no finite value."""
+def explain(model: Model, study: Study, subject: int, eta: Mapping[str, ArrayLike]) -> str:
+    """Why this subject, with these effects, has no finite value: the first cause that fits, from surest to least."""
     schedule = schedule_for(model, study)
     records, label = schedule.records, study.subjects[subject]
     for name, value in eta.items():
@@ -53,7 +55,7 @@ def explain(model: Model, study: Study, subject: int, eta: dict[str, Any]) -> st
             return f"For ID {label}, eta[{name!r}] is {value}. Check that Ω is positive semi-definite."
     for regime in np.flatnonzero(schedule.regime_subject == subject):
         covariates = {name: jnp.asarray(values[regime]) for name, values in schedule.regime_covariates.items()}
-        structure = as_float(model).structure(as_float(eta), covariates)
+        structure = as_float(model).structure(as_float({name: jnp.asarray(x) for name, x in eta.items()}), covariates)
         rows = schedule.regime == regime
         values = structure.parameters()
         for number, dosing in structure.dosing.items():
@@ -70,8 +72,8 @@ def explain(model: Model, study: Study, subject: int, eta: dict[str, Any]) -> st
     if schedule.requirements.tolerance:
         everyone = {name: np.full(len(study.subjects), value) for name, value in eta.items()}
         statuses = np.asarray(predict_status(model, study, everyone))[study.design.subject == subject]
-        for status in statuses[np.isin(statuses, list(_REMEDIES))][:1]:
-            return f"For ID {label}, {_REMEDIES[status]}"
+        if (known := statuses[np.isin(statuses, list(_REMEDIES))]).size:
+            return f"For ID {label}, {_REMEDIES[known[0]]}"
     elif not schedule.requirements.closed and records.steady[records.subject == subject].any():
         return (
             f"ID {label} may have no steady state: every compartment that fills needs a way out. If the model sets a "

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jaxtyping import Float
 
-from jaxvpc._numerics.quantiles import Either
+from jaxvpc._numerics.either import Either
 
 PerObservation = Float[Either, " observation"]
 

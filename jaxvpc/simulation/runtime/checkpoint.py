@@ -21,10 +21,12 @@ _SECONDS = 10
 
 
 def file_for(folder: Path, numbers: range, suffix: str) -> Path:
+    """The file for a range of replicates. Names of one length sort as their ranges do."""
     return folder / f"{numbers.start:010}-{numbers.stop:010}{suffix}"
 
 
 def kept_in(folder: Path, suffix: str) -> list[range]:
+    """The ranges that the folder has files for, in order."""
     matches = (re.fullmatch(r"(\d{10})-(\d{10})", path.stem) for path in sorted(folder.glob(f"*{suffix}")))
     return [range(int(match[1]), int(match[2])) for match in matches if match]
 
@@ -47,6 +49,7 @@ def resume(folder: Path, numbers: range, compute: Callable[[range], PyTree], siz
     """``compute(numbers)``, from the folder where it has them undamaged, and otherwise ``size`` or more at a time."""
     folder.mkdir(parents=True, exist_ok=True)
     clear_drafts(folder)
+    # One replicate shows the summaries' structure, which the files do not hold.
     (example, tree), whole = jax.tree.flatten(compute(numbers[:1])), Stack(len(numbers))
     for stretch, holder in cover(numbers, kept_in(folder, ".npz")):
         if holder is not None and (leaves := _read(file_for(folder, holder, ".npz"), len(holder), example)):
@@ -59,7 +62,8 @@ def resume(folder: Path, numbers: range, compute: Callable[[range], PyTree], siz
             with replacing(file_for(folder, piece, ".npz")) as draft, draft.open("wb") as file:
                 np.savez(file, *jax.tree.leaves(part))
             whole.keep(piece.start - numbers.start, len(piece), part)
-            size *= 1 + (time.monotonic() - began < _SECONDS)
+            if time.monotonic() - began < _SECONDS:
+                size *= 2
     return whole.result
 
 

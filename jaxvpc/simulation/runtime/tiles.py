@@ -1,21 +1,24 @@
-"""The host driver: threads, progress and interruption for work that comes in tiles of replicates."""
+"""Threads, progress and interruption for work that comes in tiles of replicates."""
 
 import contextlib
 import contextvars
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 from tqdm import tqdm
 
 from jaxvpc._numerics.unstable import chosen_device, thread_pool, with_jax_settings
 
+T = TypeVar("T")
 _COMPILING_SECONDS = 0.02
 
 
-def with_own_settings(function: Callable[..., Any], device: Any) -> Callable[..., Any]:
+def with_own_settings(function: Callable[..., T], device: jax.Device | None) -> Callable[..., T]:
     """``function``, to be run on ``device`` by any thread as this one would run it.
 
     What JAX's context managers set is local to a thread, and so are context variables, such as NumPy's ``errstate``.
@@ -48,9 +51,9 @@ class Stack:
 
     def __init__(self, count: int) -> None:
         self.count, self.lock = count, threading.Lock()
-        self.result: Any = None
+        self.result: PyTree = None
 
-    def keep(self, start: int, rows: int, part: Any) -> None:
+    def keep(self, start: int, rows: int, part: PyTree) -> None:
         with self.lock:
             if self.result is None:
                 self.result = jax.tree.map(lambda x: np.empty((self.count, *x.shape[1:]), x.dtype), part)
@@ -62,11 +65,12 @@ class Total:
     """Adds the tiles' results in order, so that the sum does not depend on the threads."""
 
     def __init__(self) -> None:
-        self.lock, self.done = threading.Lock(), 0
-        self.waiting: dict[int, tuple[int, Any]] = {}
-        self.result: Any = None
+        self.lock = threading.Lock()
+        self.done = 0  # Where the next tile to be added starts. Those that come early wait their turn.
+        self.waiting: dict[int, tuple[int, PyTree]] = {}
+        self.result: PyTree = None
 
-    def keep(self, start: int, rows: int, part: Any) -> None:
+    def keep(self, start: int, rows: int, part: PyTree) -> None:
         with self.lock:
             self.waiting[start] = rows, part
             while self.done in self.waiting:
@@ -76,14 +80,14 @@ class Total:
 
 
 def run_tiles(
-    work: Callable[[int], Any],
+    work: Callable[[int], PyTree],
     *,
     count: int,
     tile: int,
-    devices: Sequence[Any],
+    devices: Sequence[jax.Device | None],
     progress: bool | None,
     add: bool = False,
-) -> Any:
+) -> PyTree:
     """Stack ``work(start)`` over the tiles, or add it up, with a thread for each of ``devices``.
 
     Any exception, Ctrl-C included, stops all threads after their current tile. That of the earliest tile is raised.
@@ -93,7 +97,7 @@ def run_tiles(
     failures: dict[int, BaseException] = {}
     collector = Total() if add else Stack(count)
 
-    def keep(start: int, part: Any) -> None:
+    def keep(start: int, part: PyTree) -> None:
         rows = min(tile, count - start)
         collector.keep(start, rows, part)
         with lock:
@@ -111,7 +115,8 @@ def run_tiles(
                 failures[start] = error
                 stop.set()
 
-    own, *helpers = devices[: -(-count // tile)]
+    # This thread works too, so that Ctrl-C reaches one that can stop the others.
+    own, *helpers = devices[: math.ceil(count / tile)]
     disable = None if progress is None else not progress
     with (
         tqdm(total=count, unit=" replicates", delay=0 if progress else 2, leave=False, disable=disable) as bar,
