@@ -17,9 +17,11 @@ from jaxvpc._pinning.snapshot import Snapshot
 from jaxvpc.checks.ranges import CheckResult, CheckSettings, Ranges
 from jaxvpc.checks.result import Result, require_level
 from jaxvpc.errors import require_choice
-from jaxvpc.simulation.dataset import DataSet
+from jaxvpc.simulation.dataset import Censoring, DataSet, observed_data
 from jaxvpc.simulation.run import Run
 from jaxvpc.simulation.runtime.tile_functions import TileFunction
+from jaxvpc.summaries.derivatives.default_form import DefaultForm
+from jaxvpc.summaries.derivatives.form import Differentiable
 
 Prepared = TypeVar("Prepared")
 """The type of a check's plan: whatever its ``prepare`` returns."""
@@ -215,6 +217,38 @@ class Check(abc.ABC, Generic[Prepared]):
         settings = CheckSettings(self, self.level, self.alternative, run.count, run.source.label)
         values = np.asarray(self.cells(plan, evidence.replicated))
         return CheckResult.of(settings, self.labels(plan, evidence.observed), description, values)
+
+    def differentiable(self, plan: Prepared, run: Run) -> Differentiable:
+        """The cells, in the form that ``expected``, ``summarise`` and ``sensitivity`` differentiate.
+
+        The default is right for any summary. The library's checks have forms with less noise.
+
+        Args:
+            plan: From ``prepare``.
+            run: The one that the check was prepared for.
+
+        Returns:
+            By default, a form that goes through continuous draws, weights by the likelihood of discrete ones, and has
+            differences taken if the summary jumps.
+        """
+        return DefaultForm(self.summarise_tile, self.cells, plan, Censoring.of(run.study))
+
+    def __init_subclass__(cls) -> None:
+        # An inherited form would be that of the parent's summary, and no longer of this one.
+        if {"summarise_tile", "cells"} & vars(cls).keys() and "differentiable" not in vars(cls):
+            cls.differentiable = Check.differentiable  # type: ignore[method-assign]
+        super().__init_subclass__()
+
+    def _gap(self, plan: Prepared, run: Run) -> pd.DataFrame:
+        """For ``sensitivity``: each cell's label, its ``observed`` value and the replicates' ``sd``, if there is DV."""
+        function, data = summariser(self, plan), observed_data(run.study)
+        if np.isnan(data.values).any():
+            shapes = jax.eval_shape(lambda data: self.summarise(plan, data.rows(0)), data)
+            return self.labels(plan, shapes).assign(observed=np.nan, sd=np.nan)
+        observed = run.apply(function, data)
+        own, others = (np.asarray(self.cells(plan, x), float) for x in (observed, run.stack(function)))
+        labels = self.labels(plan, jax.tree.map(lambda rows: rows[0], observed))
+        return labels.assign(observed=own[0], sd=pd.DataFrame(others).std().to_numpy())
 
     def __str__(self) -> str:
         return type(self).__name__

@@ -137,7 +137,7 @@ class Run:
         """The same replicates, of the study's design alone."""
         size = len(self.study.dv)
         design = replace(self.study, dv=np.full(size, np.nan), censored=np.zeros(size, np.int8))
-        return Run(self.source.of_study(design), self.driver, self.hidden or self.study)
+        return replace(self, source=self.source.of_study(design), hidden=self.hidden or self.study)
 
     def with_target(self, target: Target) -> "Run":
         """The same model, study, key and count under another target."""

@@ -8,10 +8,9 @@ from scipy import stats
 
 import jaxvpc
 from jaxvpc import ODE, Algebraic, Dosing, Linear, OneCompartment
-from jaxvpc.checks.drivers.expected import smooth_form
-from jaxvpc.engine.planning import plan_for
-from jaxvpc.simulation.simulate import Simulator
-from jaxvpc.summaries.derivatives.steps import Roughness, roughness
+from jaxvpc.checks.drivers.evidence import as_check
+from jaxvpc.simulation.replicates import run_of
+from jaxvpc.summaries.derivatives.roughness import Roughness, roughness
 
 from ..helpers import KEY, bolus_design
 
@@ -26,8 +25,8 @@ def model_of(build, theta=0.5, effects=None, error=NOISE):
 
 
 def roughness_of(model, statistic=MEAN, target=None):
-    simulator = Simulator(model, plan_for(model, STUDY, 1), target or jaxvpc.Population(), None)
-    return roughness(smooth_form(statistic, STUDY, model), simulator, KEY)
+    check, run = as_check(statistic), run_of(jaxvpc.Replicates(model, STUDY, key=KEY, target=target))
+    return roughness(check.differentiable(check.prepare(run), run), run.source.simulator, KEY)
 
 
 def shifted(theta, eta, cov):

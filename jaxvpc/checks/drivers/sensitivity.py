@@ -12,10 +12,9 @@ import pandas as pd
 from jaxtyping import Array, Bool, Float
 
 from jaxvpc._numerics.arrays import as_float
-from jaxvpc.checks.drivers.check import check
-from jaxvpc.checks.drivers.expected import smooth_form, terms_of
+from jaxvpc.checks.drivers.evidence import as_check, prepare
+from jaxvpc.checks.drivers.forms import PreparedForm
 from jaxvpc.checks.result import Result
-from jaxvpc.checks.smooth import Cells, OfVPC, Smooth, Spread
 from jaxvpc.engine.planning import plan_for
 from jaxvpc.model.parameters import NamedParameters
 from jaxvpc.model.refusal import singular_effects
@@ -27,7 +26,12 @@ from jaxvpc.simulation.targets import Conditional
 from jaxvpc.study.study import Study
 from jaxvpc.study.table import canonical
 from jaxvpc.summaries.derivatives.differences import central_differences
-from jaxvpc.summaries.derivatives.steps import Roughness, Vector, choose_steps, pilot_spread, roughness, shift_for
+from jaxvpc.summaries.derivatives.form import Cells
+from jaxvpc.summaries.derivatives.indicators import Spread
+from jaxvpc.summaries.derivatives.means import terms_of
+from jaxvpc.summaries.derivatives.pilot import pilot_spread
+from jaxvpc.summaries.derivatives.roughness import Roughness, roughness
+from jaxvpc.summaries.derivatives.steps import Vector, choose_steps, shift_for
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,7 +41,6 @@ Slopes = Float[Array, "parameter replicate cell"]
 _SINGULAR = "it belongs to a variance of 0 or a singular Ω. Take it at a small positive variance instead"
 _NO_STEP = "it is on the edge of its range, or on a jump that no random effect blurs. Move it off that value"
 _NOT_FINITE = "the model has no finite slope in it, or fails when it changes a little"
-_VPC_KEYS = ("bin", "x", "percentile", "category", "side")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -110,22 +113,24 @@ class _Varied(eqx.Module):
         return Simulator(model, simulator.plan.with_values(scaled), simulator.target, None)
 
 
-_pilot_spread = eqx.filter_jit(pilot_spread)
+_pilot_spread = eqx.filter_jit(lambda form, *rest: pilot_spread(form.form, *rest))
 
 
 @eqx.filter_jit
-def _steps(form: Smooth, varied: _Varied, key: Array, count: Array | np.ndarray) -> Vector:
-    return choose_steps(form, varied.at, varied.now(), key, shift_for(count * varied.simulator.plan.subjects, 1))
+def _steps(form: PreparedForm, varied: _Varied, key: Array, count: Array | np.ndarray) -> Vector:
+    return choose_steps(
+        lambda _: form.form, varied.at, varied.now(), key, shift_for(count * varied.simulator.plan.subjects, 1)
+    )
 
 
 # The result is static, so the code is read once for each model and statistic.
-_roughness = eqx.filter_jit(roughness)
+_roughness = eqx.filter_jit(lambda form, *rest: roughness(form.form, *rest))
 
 
 @compiled
 def _slopes(
     start: Array,
-    form: Smooth,
+    form: PreparedForm,
     varied: _Varied,
     spread: Spread | None,
     steps: Vector | None,
@@ -137,7 +142,7 @@ def _slopes(
 
     def terms(numbers: Vector) -> tuple[Cells, Cells]:
         simulator = varied.at(numbers)
-        return terms_of(form, spread, count, simulator, *simulator.predicted(*numbered(key, start, size)))[:2]
+        return terms_of(form.form, spread, count, simulator, *simulator.predicted(*numbered(key, start, size)))[:2]
 
     now = varied.now()
     if steps is not None:
@@ -205,12 +210,14 @@ def sensitivity(
     names = [*(named.names[place] for place in places), *(f"factor on {name}" for name in scaled)]
     if not 0 < len(names) <= MAX_PARAMETERS:
         raise ValueError(f"Choose 1 to {MAX_PARAMETERS} parameters with parameters=; there are {len(names):,}.")
-    form = smooth_form(statistic, study, model)
+    check, run = as_check(statistic), run_of(replicates)
+    plan = prepare(check, run)
+    form = PreparedForm.of(check.differentiable(plan, run))
     table = study.design.table
     given = study.with_values({name: table.numbers(name, default=0, rows=False) for name in scaled})
     simulator = Simulator(model, plan_for(model, given, source.size), source.target, None)
     varied, count = _Varied(simulator, given, tuple(places), scaled), np.asarray(replicates.count, float)
-    spread = _pilot_spread(form, as_float(simulator), source.key) if form.counts else None
+    spread = _pilot_spread(form, as_float(simulator), source.key) if form.form.needs_spread else None
     jumps = _roughness(form, simulator, source.key) is Roughness.JUMPS
     steps = _steps(form, varied, source.key, count) if jumps else None
     kernel = _slopes(form, varied, spread, steps, source.key, count, source.size)
@@ -233,28 +240,16 @@ def sensitivity(
     mean, sd = results.pop("mean")[:, 0], results.pop("sd")[:, 0]
     for values in results.values():
         values[:, list(undefined)] = np.nan
-    cells = _cells(replicates, statistic, form).assign(mean=mean)
+    cells = check._gap(plan, run).drop(columns=["n", "left", "right"], errors="ignore").assign(mean=mean)
     cells["sd"] = cells.pop("sd").fillna(pd.Series(sd))
     cell = np.repeat(cells.index, len(names))
     derivatives = cells.drop(columns=["observed", "mean", "sd"]).iloc[cell].reset_index(drop=True)
     derivatives = derivatives.assign(cell=cell, parameter=names * len(cells), value=np.tile(at, len(cells)))
     derivatives = derivatives.assign(**{name: x.ravel() for name, x in results.items()})
-    name = "the VPC" if isinstance(form, OfVPC) else str(form.statistic)  # type: ignore[attr-defined]
+    name = str(check)
     closing = _closing(cells, results["derivative"], names, at)
     reasons = {names[place]: undefined[place] for place in sorted(undefined)}
     return Sensitivity(cells, derivatives, closing, name, replicates.count, source.label, reasons)
-
-
-def _cells(replicates: Replicates, statistic: Any, form: Smooth) -> pd.DataFrame:
-    """With the SDs of the real summaries: those of a count's smooth form lack the residual variance."""
-    if isinstance(form, OfVPC):
-        keys = [name for name in (*form.plan.stratify, *_VPC_KEYS) if name in form.cells]
-        return form.cells[[*keys, "observed"]].assign(sd=statistic.deviations)
-    cells = form.cells.drop(columns=["n", "left", "right"], errors="ignore")
-    if np.isnan(np.asarray(replicates.study.dv)).any():
-        return cells.assign(observed=np.nan, sd=np.nan)
-    result = check(replicates, statistic)
-    return cells.assign(observed=result.table["observed"], sd=pd.DataFrame(result.values).std())
 
 
 def _closing(

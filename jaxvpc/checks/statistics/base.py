@@ -2,9 +2,9 @@
 
 import abc
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import NamedTuple, get_args
+from typing import ClassVar, NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
@@ -16,10 +16,11 @@ from jaxvpc._numerics.segments import sum_within
 from jaxvpc.checks.base import Evidence, TileCheck
 from jaxvpc.checks.individuals.estimates import given_or_estimated
 from jaxvpc.checks.ranges import CheckResult, Ranges
+from jaxvpc.checks.statistics.forms import StatisticForm
 from jaxvpc.errors import require_choice
 from jaxvpc.grouping.bin_rules import Bins
 from jaxvpc.grouping.selection import Columns, as_names
-from jaxvpc.simulation.dataset import DataSet
+from jaxvpc.simulation.dataset import Censoring, DataSet
 from jaxvpc.simulation.run import Run
 from jaxvpc.simulation.sources import Simulated
 from jaxvpc.simulation.targets import Conditional
@@ -76,6 +77,8 @@ class Statistic(TileCheck[StatisticPlan]):
     pool_endpoints: bool = False
     level: float = 0.9
     alternative: Alternative = "two-sided"
+    _sorts: ClassVar[bool] = False
+    """Whether ``reduce`` orders the values, so that its slope jumps."""
 
     def __post_init__(self) -> None:
         require_choice("of", self.of, get_args(Of))
@@ -120,6 +123,29 @@ class Statistic(TileCheck[StatisticPlan]):
 
     def cells(self, plan: StatisticPlan, summaries: StatisticSummary) -> Cells:
         return summaries.value
+
+    def differentiable(self, plan: StatisticPlan, run: Run) -> StatisticForm:
+        return self._form(StatisticForm, plan, run)
+
+    def _form(self, kind: Callable[..., StatisticForm], plan: StatisticPlan, run: Run) -> StatisticForm:
+        return kind(
+            reduce=self.reduce,
+            group_of_cells=self._group_of_cells,
+            units=plan.units,
+            censoring=Censoring.of(run.study),
+            subject=run.study.design.subject.astype(np.int32),
+            sorts=self._sorts,
+            is_users=self._reduces_with_users_code,
+        )
+
+    @property
+    def _reduces_with_users_code(self) -> bool:
+        return not type(self).reduce.__module__.startswith("jaxvpc.")
+
+    def _group_of_cells(self, units: Units) -> Int[np.ndarray, " cell"]:
+        """The row of ``units.groups`` that each cell is of."""
+        table = self.labels(StatisticPlan(units, None), None)
+        return np.cumsum(table["element"].to_numpy() == 0) - 1 if "element" in table else np.arange(len(table))
 
     def labels(self, plan: StatisticPlan, summary: PyTree) -> pd.DataFrame:
         return plan.units.groups.assign(n=np.diff(plan.units.bounds))

@@ -1,6 +1,7 @@
 """Counts of values past a threshold."""
 
 import abc
+import functools
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar, Literal
 
@@ -22,9 +23,11 @@ from jaxvpc.checks.statistics.base import (
     ratio,
     unit_values,
 )
+from jaxvpc.checks.statistics.forms import CountForm, RecordCountForm, StatisticForm
 from jaxvpc.errors import require_choice
 from jaxvpc.grouping.selection import Columns
 from jaxvpc.simulation.dataset import observed_data
+from jaxvpc.simulation.run import Run
 from jaxvpc.simulation.runtime.tile_functions import TileFunction
 from jaxvpc.study.censoring import ABOVE, BELOW
 from jaxvpc.summaries.units import Units
@@ -49,6 +52,10 @@ class Count(Statistic):
 
     def _proportion(self, count: Cells, values: UnitValues, units: Units) -> Cells:
         return ratio(count, count_defined(values, units))
+
+    def differentiable(self, plan: StatisticPlan, run: Run) -> StatisticForm:
+        kind = RecordCountForm if self.of in ("dv", "trough", "cmax") else CountForm
+        return self._form(functools.partial(kind, edges=tuple(self.edges)), plan, run)
 
     def result(self, evidence: Evidence[StatisticPlan], description: Ranges) -> CheckResult:
         result = super().result(evidence, description)

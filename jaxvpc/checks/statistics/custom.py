@@ -38,6 +38,10 @@ class Custom(Statistic):
     def takes_numpy(self) -> bool:
         return False
 
+    @property
+    def _reduces_with_users_code(self) -> bool:
+        return True
+
     def _name(self, noun: str) -> str:
         own = getattr(self.function, "__name__", "<lambda>")
         return f"{'A function' if own == '<lambda>' else own} of {noun}"

@@ -7,7 +7,9 @@ import numpy as np
 from jaxvpc._numerics.either import namespace
 from jaxvpc._numerics.quantiles import sort_within, sorted_quantiles
 from jaxvpc._numerics.segments import sum_within, take_columns
-from jaxvpc.checks.statistics.base import Cells, Sides, Statistic, UnitValues, count_defined, ratio
+from jaxvpc.checks.statistics.base import Cells, Sides, Statistic, StatisticPlan, UnitValues, count_defined, ratio
+from jaxvpc.checks.statistics.forms import LinearForm, StatisticForm
+from jaxvpc.simulation.run import Run
 from jaxvpc.summaries.units import Units
 
 
@@ -25,6 +27,10 @@ class Mean(Statistic):
 
     def reduce(self, values: UnitValues, side: Sides, units: Units) -> Cells:
         return ratio(sum_within(_filled(values, units), units.bounds), count_defined(values, units))
+
+    def differentiable(self, plan: StatisticPlan, run: Run) -> StatisticForm:
+        linear = self.of in ("dv", "trough", "auc") and not run.study.design.has_limits
+        return self._form(LinearForm if linear and not self._reduces_with_users_code else StatisticForm, plan, run)
 
 
 class Variance(Statistic):
@@ -64,6 +70,7 @@ class Quantile(Statistic):
     """
 
     probability: float
+    _sorts = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

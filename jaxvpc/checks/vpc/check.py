@@ -4,23 +4,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple, Self, cast
 
+import equinox as eqx
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, PyTree
 
+from jaxvpc._numerics.arrays import as_float
 from jaxvpc._numerics.either import Either, namespace
 from jaxvpc._numerics.quantiles import Method, column_quantiles, quantile_errors
-from jaxvpc.checks.base import Evidence, TileCheck, Verdict
+from jaxvpc.checks.base import Evidence, TileCheck, Verdict, summariser
 from jaxvpc.checks.drivers.check import check, shorthand_for
+from jaxvpc.checks.vpc.form import VPCForm
 from jaxvpc.checks.vpc.options import Convention, Correction, Reference, VPCOptions, VPCSettings
 from jaxvpc.checks.vpc.plan import VPCPlan, plan_vpc
 from jaxvpc.checks.vpc.result import VPC, VPCBands, tabulate
 from jaxvpc.errors import StudyError
 from jaxvpc.grouping.bin_rules import Bins
-from jaxvpc.simulation.dataset import DataSet
+from jaxvpc.simulation.dataset import DataSet, observed_data
 from jaxvpc.simulation.replicates import Replicates
 from jaxvpc.simulation.run import Run
 from jaxvpc.study.study import Design
+from jaxvpc.summaries.derivatives.form import Differentiable
 from jaxvpc.summaries.envelope import envelope
 
 POINTWISE = "any cell outside its pointwise band"
@@ -123,7 +127,21 @@ class VPCCheck(VPCOptions, TileCheck[VPCPlan]):
         options = {field.name: getattr(self, field.name) for field in fields(VPCOptions)}
         settings = VPCSettings(**options | {"stratify": plan.stratify}, count=run.count, target=run.source.label)
         same_bins = _AsPlanned(**options, design=run.study.design, plan=plan)
-        return tabulate(settings, run, plan, description, tested, tested if drawn is None else drawn, same_bins)
+        result = tabulate(settings, run, plan, description, tested, tested if drawn is None else drawn, same_bins)
+        return replace(result, _check=replace(same_bins, observed=description.observed, deviations=result.deviations))
+
+    def differentiable(self, plan: VPCPlan, run: Run) -> Differentiable:
+        if plan.layout.correction is not None:
+            # As JAX arrays, the corrections of another model need no new compilation.
+            plan = eqx.tree_at(lambda plan: plan.layout.correction, plan, replace_fn=as_float)
+        return VPCForm(plan)
+
+    def _gap(self, plan: VPCPlan, run: Run) -> pd.DataFrame:
+        function = summariser(self, plan)
+        own, (tested, drawn) = run.apply(function, observed_data(run.study)).tested[0], run.stack(function)
+        known = np.isfinite(own) & ~np.isnan(run.study.dv).any()
+        deviations = pd.DataFrame(tested if drawn is None else drawn).std()
+        return self.labels(plan, None).assign(observed=np.where(known, own, np.nan), sd=deviations)
 
     def __str__(self) -> str:
         return "the VPC"
@@ -135,11 +153,17 @@ class _AsPlanned(VPCCheck):
 
     design: Design
     plan: VPCPlan
+    observed: Float[np.ndarray, " cell"] | None = None
+    deviations: Float[np.ndarray, " cell"] | None = None
+    """This and ``observed`` are the result's own, whatever replicates ``sensitivity`` is given."""
 
     def prepare(self, run: Run) -> VPCPlan:
         if run.study.design != self.design:
             raise StudyError("This VPC is of another study.")
         return self.plan
+
+    def _gap(self, plan: VPCPlan, run: Run) -> pd.DataFrame:
+        return self.labels(plan, None).assign(observed=self.observed, sd=self.deviations)
 
     def _pinned(self, **settings: object) -> Self:
         """It holds none of the user's code, and nothing that can change."""

@@ -40,7 +40,7 @@ class TileFunction(NamedTuple):
         if self.runs_in_numpy(backend):
             return lambda *arguments: self.function(self.plan, *to_numpy(arguments))
         arrays, rest = eqx.partition(self.plan, lambda leaf: isinstance(leaf, jax.Array))
-        kernel = _tile_kernel(self.function, arrays, _Constants(rest))
+        kernel = _tile_kernel(self.function, arrays, Constants(rest))
         return lambda *arguments: kernel(arguments)
 
 
@@ -49,7 +49,7 @@ def to_numpy(tree: PyTree) -> PyTree:
     return jax.tree.map(np.asarray, tree)
 
 
-class _Constants:
+class Constants:
     """The part of a plan that is compiled in. It is compared by value, so that an equal plan finds the same kernel."""
 
     def __init__(self, tree: PyTree) -> None:
@@ -61,11 +61,11 @@ class _Constants:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, _Constants) and self._key == other._key)
+        return self is other or (isinstance(other, Constants) and self._key == other._key)
 
 
 @compiled
 def _tile_kernel(
-    arguments: tuple[PyTree, ...], function: Callable[..., PyTree], arrays: PyTree, constants: _Constants
+    arguments: tuple[PyTree, ...], function: Callable[..., PyTree], arrays: PyTree, constants: Constants
 ) -> PyTree:
     return TileFunction(function, eqx.combine(arrays, constants.tree))(*arguments)

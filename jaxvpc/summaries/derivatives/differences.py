@@ -15,7 +15,6 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Key
 
 from jaxvpc._numerics.arrays import as_float, shape_of
-from jaxvpc.checks.smooth import Smooth
 from jaxvpc.engine.plan import Plan
 from jaxvpc.errors import ModelError
 from jaxvpc.model.model import Model
@@ -23,20 +22,19 @@ from jaxvpc.model.refusal import nan_along
 from jaxvpc.simulation.simulate import Simulator
 from jaxvpc.simulation.targets import Target
 from jaxvpc.study.study import Study
-from jaxvpc.summaries.derivatives.steps import (
-    Roughness,
-    Vector,
-    choose_steps,
-    roughness,
-    shift_for,
-    without_derivatives,
-)
+from jaxvpc.summaries.derivatives.form import Differentiable
+from jaxvpc.summaries.derivatives.pilot import without_derivatives
+from jaxvpc.summaries.derivatives.roughness import Roughness, roughness
+from jaxvpc.summaries.derivatives.steps import Vector, choose_steps, shift_for
 
 T = TypeVar("T")
+Form = TypeVar("Form", bound=Differentiable | None)
 MOST_NUMBERS = 2000
+FormAt = Callable[[Simulator, Study, Key[Array, ""]], Form]
+"""Gives a check's form for other parameters. It must be a pytree that holds whatever traced values it uses."""
 
 
-class Inputs(NamedTuple):
+class _Varied(NamedTuple):
     """What an expectation may be differentiated in."""
 
     model: Model
@@ -44,20 +42,26 @@ class Inputs(NamedTuple):
     """Those of ``Study.with_values``, as they were given: one dose for all subjects is one number to vary."""
     target: Target
 
-    def simulator(self, study: Study, plan: Plan) -> Simulator:
-        changed = eqx.tree_at(lambda study: study.values, study, self.values)
-        return Simulator(self.model, plan.with_values(changed.values_by_row()), self.target, None)
 
-
-class Fixed(NamedTuple):
-    """What else it is made from."""
+class _Fixed(NamedTuple):
+    """What else an expectation is made from."""
 
     study: Study
     plan: Plan
     key: Key[Array, ""]
+    form_at: FormAt
+
+    def simulator(self, inputs: _Varied) -> Simulator:
+        return Simulator(inputs.model, self.plan.with_values(self._study(inputs).values_by_row()), inputs.target, None)
+
+    def form(self, inputs: _Varied) -> Differentiable | None:
+        return self.form_at(self.simulator(inputs), self._study(inputs), self.key)
+
+    def _study(self, inputs: _Varied) -> Study:
+        return eqx.tree_at(lambda study: study.values, self.study, inputs.values)
 
 
-Mean = Callable[[Inputs, Fixed], T]
+_Mean = Callable[[_Varied, _Fixed], T]
 
 
 def central_differences(function: Callable[[Vector], T], at: Vector, steps: Vector) -> T:
@@ -74,37 +78,39 @@ def central_differences(function: Callable[[Vector], T], at: Vector, steps: Vect
 
 
 def with_derivatives(
-    mean: Callable[[Simulator, Key[Array, ""]], T],
-    form: Smooth | None,
+    mean: Callable[[Form, Simulator, Key[Array, ""]], T],
+    form: Form,
+    form_at: FormAt[Form],
     study: Study,
     simulator: Simulator,
     key: Key[Array, ""],
     count: int,
 ) -> T:
-    """``mean(simulator, key)``, differentiated through the draws as far as that is right, and by differences beyond.
+    """``mean(form, simulator, key)``, differentiated through the draws as far as is right, and by differences beyond.
 
-    ``mean`` averages ``count`` replicates, and closes over no traced value.
+    ``mean`` averages ``count`` replicates, and closes over no traced value. ``form`` is what ``form_at`` gives for this
+    simulator, or None for a smooth function of the predictions.
     """
     simulator = as_float(simulator)
     rough, refusal = roughness(form, simulator, key), simulator.refusal()
     if rough is Roughness.SMOOTH:
-        return jax.tree.map(lambda x: x + refusal, mean(simulator, key))
+        return jax.tree.map(lambda x: x + refusal, mean(form, simulator, key))
 
-    def plain(inputs: Inputs, fixed: Fixed) -> T:
-        return mean(inputs.simulator(fixed.study, fixed.plan), fixed.key)
+    def plain(inputs: _Varied, fixed: _Fixed) -> T:
+        return mean(fixed.form(inputs), fixed.simulator(inputs), fixed.key)
 
-    inputs = as_float(Inputs(simulator.model, dict(study.values), simulator.target))
-    fixed = without_derivatives(Fixed(study, simulator.plan, key))
+    inputs = as_float(_Varied(simulator.model, dict(study.values), simulator.target))
+    fixed = without_derivatives(_Fixed(study, simulator.plan, key, form_at))
     # Higher derivatives need longer steps than the first, so they are added as a term of their own.
-    higher = _differenced(plain, form, count, order=2)
+    higher = _differenced(plain, count, order=2)
 
-    def missing(inputs: Inputs, fixed: Fixed) -> T:
+    def missing(inputs: _Varied, fixed: _Fixed) -> T:
         return jax.tree.map(jnp.subtract, higher(inputs, fixed), plain(inputs, fixed))
 
     if rough is Roughness.JUMPS:
-        values = _differenced(plain, form, count, order=1)(inputs, fixed)
+        values = _differenced(plain, count, order=1)(inputs, fixed)
     else:
-        values = mean(simulator, key)
+        values = mean(form, simulator, key)
     curvature = _from_second_order(higher if rough is Roughness.JUMPS else missing, values)(inputs, fixed)
     return jax.tree.map(lambda x, y: x + y + refusal, values, curvature)
 
@@ -114,24 +120,24 @@ class _Flat(NamedTuple):
 
     at: Vector
     change: Vector
-    inputs: Callable[[Vector], Inputs]
+    inputs: Callable[[Vector], _Varied]
 
 
-def _flatten(inputs: Inputs, changes: Inputs) -> _Flat:
+def _flatten(inputs: _Varied, changes: _Varied) -> _Flat:
     varied, held = eqx.partition(inputs, jax.tree.map(lambda _, x: x is not None, inputs, changes))
     at, unravel = ravel_pytree(varied)
     return _Flat(at, ravel_pytree(changes)[0], lambda x: eqx.combine(unravel(x), held))
 
 
-def _differenced(function: Mean[T], form: Smooth | None, count: int, *, order: int) -> Mean[T]:
+def _differenced(function: _Mean[T], count: int, *, order: int) -> _Mean[T]:
     """The same function, with differences for derivatives. With the steps for the first order, it has no others."""
 
     @eqx.filter_custom_jvp
-    def value(inputs: Inputs, fixed: Fixed) -> T:
+    def value(inputs: _Varied, fixed: _Fixed) -> T:
         return function(inputs, fixed)
 
     @value.def_jvp
-    def value_jvp(primals: tuple[Inputs, Fixed], tangents: tuple[Inputs, Fixed]) -> tuple[T, T]:
+    def value_jvp(primals: tuple[_Varied, _Fixed], tangents: tuple[_Varied, _Fixed]) -> tuple[T, T]:
         (inputs, fixed), changes = primals, tangents[0]
         flat, constant = _flatten(inputs, changes), _flatten(without_derivatives(inputs), changes)
         if len(flat.at) > MOST_NUMBERS:
@@ -141,10 +147,10 @@ def _differenced(function: Mean[T], form: Smooth | None, count: int, *, order: i
             )
 
         def simulator_at(x: Vector) -> Simulator:
-            return constant.inputs(x).simulator(fixed.study, fixed.plan)
+            return fixed.simulator(constant.inputs(x))
 
         shift = shift_for(jnp.asarray(float(count * fixed.plan.subjects)), order)
-        steps = choose_steps(form, simulator_at, constant.at, fixed.key, shift)
+        steps = choose_steps(lambda x: fixed.form(constant.inputs(x)), simulator_at, constant.at, fixed.key, shift)
         around, result = constant if order == 1 else flat, value(inputs, fixed)
         slopes = central_differences(lambda x: value(around.inputs(x), fixed), around.at, steps)
 
@@ -160,29 +166,29 @@ def _differenced(function: Mean[T], form: Smooth | None, count: int, *, order: i
     return value
 
 
-def _from_second_order(function: Mean[T], like: T) -> Mean[T]:
+def _from_second_order(function: _Mean[T], like: T) -> _Mean[T]:
     """Zeros with a slope of zero, whose higher derivatives are those of ``function``. Only they ever call it."""
     shapes = jax.tree.map(shape_of, like)
 
     @eqx.filter_custom_jvp
-    def zeros(inputs: Inputs, fixed: Fixed) -> T:
+    def zeros(inputs: _Varied, fixed: _Fixed) -> T:
         return jax.tree.map(jnp.zeros_like, shapes)
 
     @zeros.def_jvp
-    def zeros_jvp(primals: tuple[Inputs, Fixed], tangents: tuple[Inputs, Fixed]) -> tuple[T, T]:
+    def zeros_jvp(primals: tuple[_Varied, _Fixed], tangents: tuple[_Varied, _Fixed]) -> tuple[T, T]:
         change, which = _flatten(primals[0], tangents[0]).change, jax.tree.map(shape_of, tangents[0])
 
-        def true_slopes(inputs: Inputs, fixed: Fixed) -> T:
+        def true_slopes(inputs: _Varied, fixed: _Fixed) -> T:
             flat = _flatten(inputs, jax.tree.map(jnp.zeros_like, which))
             slopes = jax.jacfwd(lambda x: function(flat.inputs(x), fixed))(flat.at)
             return jax.tree.map(lambda x: jnp.where(jnp.isnan(x), 0.0, x), slopes)
 
         @eqx.filter_custom_jvp
-        def slopes(inputs: Inputs, fixed: Fixed) -> T:
+        def slopes(inputs: _Varied, fixed: _Fixed) -> T:
             return jax.tree.map(lambda x: jnp.zeros((*x.shape, len(change))), shapes)
 
         @slopes.def_jvp
-        def slopes_jvp(primals: tuple[Inputs, Fixed], tangents: tuple[Inputs, Fixed]) -> tuple[T, T]:
+        def slopes_jvp(primals: tuple[_Varied, _Fixed], tangents: tuple[_Varied, _Fixed]) -> tuple[T, T]:
             flat = _flatten(primals[0], tangents[0])
             curvature = jax.jvp(lambda x: true_slopes(flat.inputs(x), primals[1]), (flat.at,), (flat.change,))[1]
             return slopes(*primals), curvature

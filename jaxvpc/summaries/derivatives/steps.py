@@ -5,12 +5,10 @@ is biased by the curvature of the expectation. So the step is measured on the th
 and never on the parameter's own size, which says nothing of a logit near 0 or a probability near 1.
 """
 
-import enum
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,28 +16,18 @@ from jax import lax
 from jax.scipy import special
 from jaxtyping import Array, Bool, Float, Key
 
-from jaxvpc._numerics.arrays import as_float, epsilon
-from jaxvpc.checks.smooth import Smooth, Spread, Tile, hold_draws
-from jaxvpc.model.predicted import Predicted
-from jaxvpc.simulation.simulate import Simulator, numbered
+from jaxvpc._numerics.arrays import epsilon
+from jaxvpc.simulation.simulate import Simulator
 from jaxvpc.simulation.targets import Conditional
-from jaxvpc.summaries.derivatives.jumps import (
-    MOST_REGIMES,
-    all_thresholds,
-    effect_thresholds,
-    is_discrete,
-    sample_thresholds,
-    subject_thresholds,
-)
+from jaxvpc.summaries.derivatives.form import Differentiable, Drawn, hold_draws
+from jaxvpc.summaries.derivatives.indicators import Tile
+from jaxvpc.summaries.derivatives.jumps import MOST_REGIMES, effect_thresholds, sample_thresholds, subject_thresholds
+from jaxvpc.summaries.derivatives.pilot import draw_pilot, pilot_keys
 from jaxvpc.summaries.derivatives.thresholds import Kind, Threshold
 
-T = TypeVar("T")
 Vector = Float[Array, " parameter"]
 Draws = Float[Array, "replicate column"]
 
-_FIRST_PILOT = np.uint32(3 * 2**30)
-"""The pilot's replicates are numbered past those of any run, so they are independent of the ones that are averaged."""
-_SPREAD_REPLICATES = 32
 _PILOT_VALUES = 2**17
 _MOST_COLUMNS = 2048
 _STRETCH = 2.0
@@ -60,57 +48,12 @@ class _Pilot(NamedTuple):
     """Thresholds under stretched effects."""
 
 
-def without_derivatives(tree: T) -> T:
-    return jax.tree.map(lambda x: lax.stop_gradient(x) if eqx.is_inexact_array(x) else x, tree)
-
-
-def _replicates(simulator: Simulator, key: Key[Array, ""], size: int) -> tuple[Predicted, Tile]:
-    predicted, keys = simulator.predicted(*numbered(key, jnp.asarray(_FIRST_PILOT), size))
-    return predicted, predicted.sample(keys)
-
-
-def pilot_spread(form: Smooth, simulator: Simulator, key: Key[Array, ""]) -> Spread | None:
-    """What a count needs to know of all replicates. It has no derivative."""
-    if not form.counts:
-        return None
-    simulator = without_derivatives(simulator)
-    return form.spread(simulator, *_replicates(simulator, key, _SPREAD_REPLICATES))
-
-
-class Roughness(enum.Enum):
-    """Of a summary as a function of the draws."""
-
-    SMOOTH = enum.auto()
-    KINKS = enum.auto()
-    """Differentiating through the draws is right once, but not twice."""
-    JUMPS = enum.auto()
-
-
-def roughness(form: Smooth | None, simulator: Simulator, key: Key[Array, ""]) -> Roughness:
-    """That of the model and the statistic together. Only their code is read: nothing is solved."""
-    simulator = as_float(simulator)
-    model, plan, drawn = simulator.model, simulator.plan, not isinstance(simulator.target, Conditional)
-    # Weighting by the likelihood is right for any function of discrete outcomes.
-    form = None if is_discrete(model, plan) else form
-
-    def thresholds() -> list[Threshold]:
-        found = all_thresholds(model, plan, drawn) + (effect_thresholds(model.effects, key) if drawn else [])
-        return found + ([] if form is None else form.thresholds(simulator, None))
-
-    kinds = {threshold.kind for threshold in jax.eval_shape(thresholds)}
-    if kinds - {Kind.KINK}:
-        return Roughness.JUMPS
-    # A prediction bends where a dose that the model moves in time passes its sample.
-    bends = kinds or plan.blocks.clock is not None or (form is not None and form.has_kinks)
-    return Roughness.KINKS if bends else Roughness.SMOOTH
-
-
 def _model_thresholds(
     simulator: Simulator, key: Key[Array, ""], of_subjects: int, of_samples: int
 ) -> tuple[list[Threshold], list[Threshold]]:
     """The thresholds, and the tails, with this many replicates for those of subjects and for those of samples."""
     model, plan, drawn = simulator.model, simulator.plan, not isinstance(simulator.target, Conditional)
-    keys, indices = numbered(key, jnp.asarray(_FIRST_PILOT), of_subjects)
+    keys, indices = pilot_keys(key, of_subjects)
     eta = {name: jnp.broadcast_to(x, (len(x), of_subjects)) for name, x in simulator.effects(keys, indices)[0].items()}
     found = subject_thresholds(model, plan, eta, of_subjects, drawn)
     stretched = {name: _STRETCH * x for name, x in eta.items()}
@@ -131,7 +74,11 @@ def shift_for(draws: Array | np.ndarray, order: int) -> Float[Array, ""]:
 
 
 def choose_steps(
-    form: Smooth | None, simulator_at: Callable[[Vector], Simulator], at: Vector, key: Key[Array, ""], shift: Array
+    form_at: Callable[[Vector], Differentiable | None],
+    simulator_at: Callable[[Vector], Simulator],
+    at: Vector,
+    key: Key[Array, ""],
+    shift: Float[Array, ""],
 ) -> Vector:
     """Each parameter's step to either side of ``at``, which moves things by about ``shift`` SDs.
 
@@ -144,18 +91,15 @@ def choose_steps(
         of_subjects = size
     noise = 16 * epsilon() + plan.features.tolerance
 
-    def signal(predicted: Predicted, y: Tile) -> Tile:
-        return jnp.where(predicted.discrete() & jnp.isfinite(y), predicted.value, y)
-
     def pilot(x: Vector) -> _Pilot:
-        simulator = simulator_at(x)
-        predicted, y = _replicates(simulator, key, size)
+        simulator, form = simulator_at(x), form_at(x)
+        drawn = draw_pilot(simulator, key, size)
         thresholds, tails = _model_thresholds(simulator, key, of_subjects, size)
         if form is not None:
-            thresholds += form.thresholds(simulator, (predicted, y))
+            thresholds += form.thresholds(simulator, drawn)
         thresholds = [x for x in thresholds if x.kind is not Kind.KINK]
-        log_likelihood = hold_draws(predicted, y, everywhere=False)[1]
-        return _Pilot(signal(predicted, y), log_likelihood, *jax.tree.map(_as_columns, (thresholds, tails)))
+        log_likelihood = hold_draws(drawn.predicted, drawn.y, everywhere=False)[1]
+        return _Pilot(_signal(drawn), log_likelihood, *jax.tree.map(_as_columns, (thresholds, tails)))
 
     centre, slopes_along = jax.linearize(pilot, at)
     scale = jnp.maximum(jnp.nanstd(centre.signal, axis=0), _LEAST_CV * jnp.nanmean(jnp.abs(centre.signal), axis=0))
@@ -176,7 +120,7 @@ def choose_steps(
 
         def too_long(step: Array) -> Bool[Array, ""]:
             def at_side(side: Array) -> Tile:
-                return signal(*_replicates(simulator_at(at + side * step * direction), key, size))
+                return _signal(draw_pilot(simulator_at(at + side * step * direction), key, size))
 
             upper, lower = lax.map(at_side, jnp.array([1.0, -1.0]))
             return _departs(centre.signal, step * slopes.signal, (upper - lower) / 2, scale, shift, noise)
@@ -188,6 +132,11 @@ def choose_steps(
         return jnp.where((step > least) & ~(certain & ((value == 0) | (value == 1))), step, jnp.nan)
 
     return lax.map(step_of, jnp.arange(len(at)))
+
+
+def _signal(drawn: Drawn) -> Tile:
+    """Each observation; or its prediction, if it is discrete and so has no slope."""
+    return jnp.where(drawn.predicted.discrete() & jnp.isfinite(drawn.y), drawn.predicted.value, drawn.y)
 
 
 def _as_columns(values: Float[Array, "replicate ..."]) -> Draws:
