@@ -20,7 +20,7 @@ from jaxvpc.checks.ranges import CheckResult
 from jaxvpc.checks.statistics.counts import CountAbove, CountBelow, CountResiduals
 from jaxvpc.checks.statistics.custom import Custom
 from jaxvpc.checks.statistics.moments import SD, Mean, Quantile, Variance
-from jaxvpc.checks.variance import VarianceComponents, variance_components
+from jaxvpc.checks.variance import VarianceCheck, VarianceComponents, variance_components
 from jaxvpc.checks.vpc.check import VPCCheck, vpc
 from jaxvpc.checks.vpc.result import VPC
 from jaxvpc.engine.prediction import predict, predict_status
@@ -126,6 +126,7 @@ __all__ = [
     "TwoCompartment",
     "VPCCheck",
     "Variance",
+    "VarianceCheck",
     "VarianceComponents",
     "Verdict",
     "check",

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -38,3 +39,33 @@ def test_log_normal_components_by_record():
     np.testing.assert_allclose(table["total"], np.exp(0.29) * np.expm1(0.29), rtol=0.01)
     assert table.equals(components(3).to_frame())
     assert len(components(2).plot().axes[0].lines) == 3
+
+
+@pytest.mark.parametrize("by", [None, "TIME"])
+def test_describe_under_jit_has_the_hosts_table(by):
+    model, design = bolus_model(), jaxvpc.read_study(bolus_design(6, (1, 4, 8)), lloq=0.5)
+    y = np.random.default_rng(0).uniform(1, 3, 18)
+    y[2] = 0.1
+    options, study = {"where": "TIME > 1", "by": by}, design.with_observations(y)
+    result = jaxvpc.variance_components(jaxvpc.Replicates(model, study, key=KEY, count=70), **options)
+
+    @jax.jit
+    def describe(model, y):
+        check = jaxvpc.VarianceCheck(**options)
+        return jaxvpc.describe(model, design.with_observations(y), check=check, key=KEY, count=70)
+
+    found, table = describe(model, y).to_frame(), result.to_frame()
+    np.testing.assert_allclose(found, table[found.columns])
+    if by:
+        at_four = y[1::3] - result.records.query("TIME == 4")["mean"]
+        np.testing.assert_allclose(table["observed_sd"], [at_four.std(), np.nan])
+
+
+def test_it_has_no_p_value_and_no_mean():
+    model, study, check = bolus_model(), jaxvpc.read_study(bolus_design()), jaxvpc.VarianceCheck()
+    with pytest.raises(TypeError, match="has no p-value"):
+        jaxvpc.p_value(model, study, check=check, key=KEY)
+    with pytest.raises(TypeError, match="Use expected_variances"):
+        jaxvpc.expected(model, study, statistic=check, key=KEY)
+    with pytest.raises(TypeError, match="Use expected_variances"):
+        jaxvpc.sensitivity(jaxvpc.Replicates(model, study, key=KEY), check)
