@@ -4,17 +4,18 @@ import functools
 import math
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, PyTree, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Int, PyTree, Shaped
 
 from jaxvpc._numerics import unstable
 from jaxvpc._numerics.backend import current_backend
+from jaxvpc._numerics.either import Either
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -28,14 +29,17 @@ def float_dtype() -> np.dtype:
 
 
 def epsilon() -> float:
+    """The relative spacing of numbers in the working precision."""
     return float(np.finfo(float_dtype()).eps)
 
 
-def shape_of(array: Any) -> jax.ShapeDtypeStruct:
+def shape_of(array: Either | np.generic) -> jax.ShapeDtypeStruct:
+    """The shape and type that an array has once JAX takes it."""
     return jax.ShapeDtypeStruct(array.shape, jax.dtypes.canonicalize_dtype(array.dtype))
 
 
-def is_concrete(tree: Any) -> bool:
+def is_concrete(tree: PyTree) -> bool:
+    """Whether no leaf is being traced by ``jit``, ``grad`` or ``vmap``."""
     return not any(isinstance(leaf, unstable.Tracer) for leaf in jax.tree.leaves(tree))
 
 
@@ -45,7 +49,7 @@ def as_leaves(tree: T) -> T:
     Python's numbers are kept in float64, so that it does not matter when JAX's precision is set.
     """
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: object) -> object:
         if isinstance(leaf, Real) and not isinstance(leaf, bool):
             return np.asarray(leaf, np.float64)
         return leaf
@@ -56,7 +60,7 @@ def as_leaves(tree: T) -> T:
 def as_float(tree: T) -> T:
     """Bring all floating-point leaves to the working precision."""
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: object) -> object:
         return jnp.asarray(leaf, float_dtype()) if eqx.is_inexact_array(leaf) else leaf
 
     return jax.tree.map(convert, tree)
@@ -116,18 +120,21 @@ def in_batches(function: Callable[..., T], *arguments: PyTree[Shaped[Array, "...
     return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), parts)
 
 
-def choose(condition: Any, first: T, second: T) -> T:
+def choose(condition: Bool[ArrayLike, "..."], first: T, second: T) -> T:
     """``jnp.where`` on each pair of leaves. The condition lines up with their leading axes."""
 
-    def one(a: Any, b: Any) -> Array:
+    def one(a: ArrayLike, b: ArrayLike) -> Array:
         extra = max(jnp.ndim(a), jnp.ndim(b)) - jnp.ndim(condition)
         return jnp.where(jnp.reshape(condition, jnp.shape(condition) + (1,) * extra), a, b)
 
     return jax.tree.map(one, first, second)
 
 
-def lookup(tables: T, index: Any) -> T:
-    """Rows of tables shaped (row, replicate), by an index shaped (..., replicate). Either may have one column."""
+def lookup(tables: T, index: Int[Either, "... replicate"]) -> T:
+    """Rows of tables shaped (row, replicate), by an index shaped (..., replicate). Either may have one column.
+
+    The index must be in range: nothing checks it. With one column it takes whole rows, which is many times faster.
+    """
 
     def rows(table: Array) -> Array:
         if index.shape[-1] == 1:

@@ -1,14 +1,16 @@
 """The dosing rules: what a dose record delivers, when, and what its predecessors have left."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
+from jaxtyping import Float
 
 from jaxvpc._numerics.arrays import choose, epsilon, lookup
-from jaxvpc.engine.plan import Data, Doses, Features, Histories, Steps
+from jaxvpc._numerics.either import Either
+from jaxvpc.engine.plan import Doses, Features, Histories, Steps
 from jaxvpc.pk.cycle import Cycle
-from jaxvpc.pk.structure import Batched, ByCompartment, System, in_range
+from jaxvpc.pk.structure import Batched, ByCompartment, System, SystemState, in_range
 from jaxvpc.study.records import MODELLED_DURATION, MODELLED_RATE
 
 Modifiers = Mapping[int, Mapping[str, Batched]]
@@ -22,6 +24,7 @@ class Delivery(NamedTuple):
     rate: Batched
     duration: Batched
     lag: Batched | None
+    """None if the model has none."""
 
 
 class Changes(NamedTuple):
@@ -29,12 +32,14 @@ class Changes(NamedTuple):
 
     boluses: ByCompartment
     rates: ByCompartment
+    """The change in each infusion rate."""
     delay: Batched
     written: Batched
     """The AMT of a dose that starts here."""
 
 
 def deliver(doses: Doses, modifiers: Modifiers) -> Delivery:
+    """Apply the modifiers. Bioavailability changes an infusion's duration, unless that is stated or modelled."""
     amount, rate = jnp.asarray(doses.amount), jnp.asarray(doses.rate)
     given = amount > 0
     applies = {
@@ -43,13 +48,14 @@ def deliver(doses: Doses, modifiers: Modifiers) -> Delivery:
         "rate": rate == MODELLED_RATE,
         "duration": rate == MODELLED_DURATION,
     }
-    values: dict[str, Any] = {}
+    values: dict[str, Batched] = {}
     valid = jnp.ones_like(given)
     for compartment, fields in modifiers.items():
         for name, value in lookup(fields, doses.regime).items():
             used = applies[name] & (doses.compartment == compartment)
             usable = in_range(name, value)
             valid &= usable | ~used
+            # A value that is not used, or not usable, gives way to a neutral one, so it leaves no NaN in a gradient.
             values[name] = jnp.where(used & usable, value, values.get(name, 0.0 if name == "lag" else 1.0))
 
     infusion = rate != 0
@@ -63,18 +69,19 @@ def deliver(doses: Doses, modifiers: Modifiers) -> Delivery:
         stated = doses.duration > 0
         duration = jnp.where(stated, doses.duration, duration)
         rate = jnp.where(stated, amount / jnp.where(stated, doses.duration, 1.0), rate)
-    nothing = jnp.where(valid, 0.0, jnp.nan)
+    nan_if_invalid = jnp.where(valid, 0.0, jnp.nan)
     return Delivery(
-        bolus=jnp.where(infusion, 0.0, amount) + nothing,
-        rate=jnp.where(infusion, rate, 0.0) + nothing,
+        bolus=jnp.where(infusion, 0.0, amount) + nan_if_invalid,
+        rate=jnp.where(infusion, rate, 0.0) + nan_if_invalid,
         duration=jnp.where(infusion, duration, 0.0),
         lag=values.get("lag"),
     )
 
 
 def step_changes(steps: Steps, histories: Histories | None, modifiers: Modifiers, features: Features) -> Changes:
-    """An earlier dose of a steady state counts only for the part of it that enters after the record.
+    """Turn each step's dose into what it adds, and its delay.
 
+    An earlier dose of a steady state counts only for the part of it that enters after the record.
     Where more earlier doses have yet to start, or to end, than there are steps for them, those steps go to the
     soonest. The rest come after the last sample, or else ``remains`` refuses them.
     """
@@ -85,6 +92,7 @@ def step_changes(steps: Steps, histories: Histories | None, modifiers: Modifiers
         unstarted, unended = _without_steps(delivery, doses, steps.overlap)
         back += jnp.where(back > 0, jnp.where(steps.end, unended, unstarted), 0.0)
     delay = jnp.where(steps.end, duration, 0.0) - back * doses.interval
+    # The dose starts at or after the record. One that started before is in the history already.
     pending = back <= (0.0 if lag is None else jnp.floor(lag / doses.interval))
     if lag is not None:
         delay += lag
@@ -105,7 +113,7 @@ def step_changes(steps: Steps, histories: Histories | None, modifiers: Modifiers
     )
 
 
-def _without_steps(delivery: Delivery, doses: Doses, overlap: Data) -> tuple[Batched, Batched]:
+def _without_steps(delivery: Delivery, doses: Doses, overlap: Float[Either, "..."]) -> tuple[Batched, Batched]:
     """Beyond the first ``overlap``, how many earlier doses of a steady state have yet to start, and to end."""
     lag = 0.0 if delivery.lag is None else delivery.lag
     unstarted = jnp.floor(lag / doses.interval)
@@ -114,7 +122,7 @@ def _without_steps(delivery: Delivery, doses: Doses, overlap: Data) -> tuple[Bat
     return jnp.maximum(unstarted - overlap, 0.0), jnp.maximum(unended - overlap, 0.0)
 
 
-def remains(system: System, histories: Histories, modifiers: Modifiers, features: Features) -> Any:
+def remains(system: System, histories: Histories, modifiers: Modifiers, features: Features) -> SystemState:
     """What the doses before each record, one interval apart, have left by that record's time."""
     doses, interval = histories.doses, jnp.asarray(histories.doses.interval)
     delivery = bolus, rate, duration, lag = deliver(doses, modifiers)
@@ -125,10 +133,10 @@ def remains(system: System, histories: Histories, modifiers: Modifiers, features
     # The cycles run up to the latest start of a dose, which a lag puts before the record.
     phase = 0.0 * interval if lag is None else lag - jnp.floor(lag / interval) * interval
     start = None
-    if histories.time is not None:
-        start = (
-            phase if system.cyclic_clock else jnp.asarray(histories.time) + (phase if lag is None else phase - interval)
-        )
+    if histories.time is not None and system.cyclic_clock:
+        start = phase
+    elif histories.time is not None:
+        start = jnp.asarray(histories.time) + (phase if lag is None else phase - interval)
     system = system.for_history(jnp.asarray(histories.replaces))
     cycle = Cycle(
         system,
@@ -153,4 +161,5 @@ def remains(system: System, histories: Histories, modifiers: Modifiers, features
 
 
 def _into(compartments: tuple[int, ...], doses: Doses, values: Batched) -> ByCompartment:
+    """Each dose's value under its own compartment, and 0 under the others."""
     return {number: jnp.where(doses.compartment == number, values, 0.0) for number in compartments}

@@ -1,7 +1,7 @@
 """What a model asks of a design, and whether the design has it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -16,10 +16,12 @@ from jaxvpc.study.table import Table
 
 @dataclass(frozen=True)
 class Requirements:
-    """What a model asks of a design."""
+    """What a model asks of a design. Models with equal requirements share a schedule."""
 
     covariates: tuple[str, ...]
+    """The columns that ``individual`` reads."""
     compartments: int
+    """How many can be dosed; 0 for a formula that takes no doses."""
     compartment_names: tuple[tuple[str, int], ...]
     """The names that CMT may use, each with its number."""
     needs_doses: bool
@@ -27,22 +29,27 @@ class Requirements:
     modifiers: frozenset[tuple[str, int]]
     """The ``Dosing`` fields that are set, each with its compartment."""
     overlap: tuple[tuple[int, int], ...]
+    """Each compartment that sets ``Dosing.overlap``, with that number."""
     closed: bool
+    """The model is a closed form."""
     additive: bool
+    """The effects of doses add up, as SS 2 assumes. This is worked out only for a study that has SS 2."""
     tolerance: float
-    """These three are the structure's."""
+    """The relative error of a prediction, beyond rounding."""
     system_size: int
     """How many numbers describe one regime's dynamics."""
-    occasions: tuple[tuple[str, tuple[Any, ...]], ...]
+    occasions: tuple[tuple[str, tuple[Hashable, ...]], ...]
     """Each column of occasions, with its labels."""
     sample_covariates: tuple[str, ...]
-    endpoints: tuple[Any, ...]
+    """The columns that the residual error reads."""
+    endpoints: tuple[Hashable, ...]
     """The labels of the model's endpoints; none if it has one for all observations."""
     endpoint_column: str | None
-    replaced: tuple[tuple[str, bool], ...]
-    """The columns that the study replaces by other values, and whether those may change from row to row."""
+    """The model's ``endpoint=``."""
     levels: tuple[tuple[int, ...] | None, ...]
     """For each error: the values that it takes, none for counts, or None if it is continuous."""
+    replaced: tuple[tuple[str, bool], ...] = ()
+    """The columns that ``with_values`` replaces, and whether the new values may change from row to row."""
 
     @property
     def stepped(self) -> bool:
@@ -50,6 +57,7 @@ class Requirements:
         return self.compartments > 0 and not self.closed
 
     def modifies(self, name: str, compartment: Int[np.ndarray, " dose"]) -> Bool[np.ndarray, " dose"]:
+        """Which of these doses go into a compartment for which the model sets this ``Dosing`` field."""
         return np.isin(compartment, [number for field, number in self.modifiers if field == name])
 
 
@@ -109,6 +117,7 @@ def suited_records(design: Design, requirements: Requirements) -> Records:
 
 
 def _with_numbered_compartments(table: Table, records: Records, requirements: Requirements) -> Records:
+    """A name in CMT is matched exactly, or else in any case if that leaves no doubt."""
     named = records.dose & (records.compartment == 0)
     if not named.any():
         return records
@@ -128,7 +137,9 @@ def _with_numbered_compartments(table: Table, records: Records, requirements: Re
 
 
 def _check_doses(table: Table, records: Records, requirements: Requirements) -> None:
+    """Refuse the doses that this model cannot take."""
     compartment = records.compartment
+    numbering = "With ka= compartment 1 is the depot and 2 is central; without it 1 is central."
     table.refuse(
         (records.steady == 2) & (not requirements.additive),
         lambda _: (
@@ -140,7 +151,7 @@ def _check_doses(table: Table, records: Records, requirements: Requirements) -> 
         compartment > requirements.compartments,
         lambda i: (
             f"the dose goes into compartment {compartment[i]}, and the model has {requirements.compartments}. "
-            + "With ka= compartment 1 is the depot and 2 is central; without it 1 is central." * requirements.closed
+            + (numbering if requirements.closed else "")
         ),
     )
     for code, name in ((MODELLED_RATE, "rate"), (MODELLED_DURATION, "duration")):

@@ -25,6 +25,7 @@ class Occasions(Independent):
     Args:
         column: The column that labels the occasions.
         effects: Their distribution, which is the same on each.
+        labels: The occasions, in order. The library takes them from the study, so leave this out.
     """
 
     column: str = eqx.field(static=True)
@@ -40,20 +41,38 @@ class Occasions(Independent):
 
     @property
     def parts(self) -> list[tuple[Effects, dict[str, str]]]:
+        """The distribution once for each occasion, with the name that each of its effects has there."""
         names = self.effects.names
         suffixes = [f"[{label}]" for label in self.labels] or [""]
         return [(self.effects, {name: name + suffix for name in names}) for suffix in suffixes]
 
     @property
     def occasions(self) -> list["Occasions"]:
+        """The levels of occasions among these effects: this one."""
         return [self]
 
     def for_design(self, design: Design) -> "Occasions":
-        """With the labels of the occasions that the design has."""
+        """Take the occasions from a design.
+
+        Args:
+            design: That of the study to be simulated.
+
+        Returns:
+            The same distribution, with a label for each value of the column.
+        """
         labels = _LABELS.get(self.column, lambda: _labels(design, self.column), owner=design)
         return Occasions(self.column, self.effects, labels=labels)
 
     def current(self, eta: Mapping[str, Array], covariates: Mapping[str, Array]) -> dict[str, Array]:
+        """Pick the effects of one record's own occasion.
+
+        Args:
+            eta: One subject's effects on all occasions.
+            covariates: The record's, which hold its place among the occasions.
+
+        Returns:
+            That occasion's effects, under their plain names.
+        """
         place, parts = covariates[occasion_key(self.column)], self.parts
         now = [place == index for index in range(len(parts))]
         return {name: jnp.select(now, [eta[names[name]] for _, names in parts]) for name in self.effects.names}

@@ -1,23 +1,24 @@
 """One replicate as a pure function of its key."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, Key, UInt32
+from jaxtyping import Array, ArrayLike, Float, Int, Integer, Key, UInt32
 
 from jaxvpc._numerics.arrays import as_float, full_precision, in_batches, is_concrete, materialise
 from jaxvpc._numerics.backend import current_backend
+from jaxvpc._numerics.either import Either
 from jaxvpc._numerics.random import as_key, fold_in, jax_fold_in
 from jaxvpc._numerics.retracing import call_for_keys
 from jaxvpc._numerics.unstable import lasting_barriers
 from jaxvpc.engine.plan import Plan
 from jaxvpc.engine.planning import for_study, plan_for
-from jaxvpc.engine.prediction import Packed, predict_packed, unpack
+from jaxvpc.engine.prediction import EtaColumns, ModelValues, Packed, predict_packed, unpack
 from jaxvpc.model.model import Model
 from jaxvpc.model.parameters import NamedParameters
 from jaxvpc.model.predicted import Predicted
@@ -57,6 +58,7 @@ def _simulate_one(simulator: "Simulator", key: Key[Array, ""]) -> Float[Array, "
 
 
 def _simulate_many(keys: Keys, model: Model, study: Study, target: Target) -> Float[Array, "replicate observation"]:
+    """Under ``vmap`` this gets all the keys, and lays the study out for that many."""
     size = even_tile(len(keys), tile_for(model, study))
     simulator = Simulator(model, plan_for(model, study, size), target, None)
     # The caller's jit compiles this, without the options that the library's own kernels get.
@@ -66,7 +68,7 @@ def _simulate_many(keys: Keys, model: Model, study: Study, target: Target) -> Fl
 
 @eqx.filter_jit
 def _simulate_in_tiles(simulator: "Simulator", keys: Keys, size: int) -> Float[Array, "replicate observation"]:
-    """Only the result grows with the number of keys."""
+    """Simulate ``size`` keys at a time, so that only the result grows with their number."""
     count = len(keys)
     if count == size:
         return simulator.data(keys, None)
@@ -82,20 +84,33 @@ def _simulate_in_tiles(simulator: "Simulator", keys: Keys, size: int) -> Float[A
     return lax.fori_loop(0, math.ceil(count / size), fill, jnp.empty((count, len(simulator.plan.position))))
 
 
-def numbered(key: Key[Array, ""], start: Array, size: int) -> tuple[Keys, Indices]:
-    """The keys and numbers of a tile of replicates."""
+def numbered(key: Key[Array, ""], start: Integer[ArrayLike, ""], size: int) -> tuple[Keys, Indices]:
+    """The keys and numbers of the tile of replicates that begins at number ``start``."""
     indices = start + jnp.arange(size, dtype=jnp.uint32)
     return jax_fold_in(key, indices), indices
 
 
-def _streams(keys: Keys) -> tuple[Keys, Keys, Keys]:
-    """Each replicate's keys for its effects, its residuals and its parameters."""
+class _Streams(NamedTuple):
+    """Each replicate's keys, by what they draw. A key's values depend on this order."""
+
+    effects: Keys
+    residuals: Keys
+    parameters: Keys
+
+
+def _streams(keys: Keys) -> _Streams:
     streams = jax.vmap(fold_in, in_axes=(0, None))(keys, jnp.arange(3, dtype=jnp.uint32))
-    return streams[:, 0], streams[:, 1], streams[:, 2]
+    return _Streams(streams[:, 0], streams[:, 1], streams[:, 2])
 
 
 class Simulator(eqx.Module):
-    """The steps of a tile of replicates. Their numbers matter only where the parameters are drawn."""
+    """Simulates a tile of replicates: it draws their effects, walks the plan, and adds residual errors.
+
+    Each replicate depends on its own key alone and, where the parameters are drawn, on its number in ``indices``.
+
+    Attributes:
+        drawn: Gives each replicate its own parameters. None if all share the model's.
+    """
 
     model: Model
     plan: Plan
@@ -107,31 +122,35 @@ class Simulator(eqx.Module):
         return jnp.zeros(()) if isinstance(self.target, Conditional) else refuse_singular(as_float(self.model.effects))
 
     @full_precision
-    def effects(self, keys: Keys, indices: Indices | None) -> tuple[dict[str, Float[Array, "subject #replicate"]], Any]:
-        """Also each replicate's model, on a leading axis, if they differ."""
-        model, subjects, (own, _, parameter_keys) = as_float(self.model), self.plan.subjects, _streams(keys)
+    def effects(self, keys: Keys, indices: Indices | None) -> tuple[EtaColumns, ModelValues]:
+        """Each replicate's effects and, if they differ, its parameters on a leading axis."""
+        model, subjects, streams = as_float(self.model), self.plan.subjects, _streams(keys)
         if self.drawn is None:
-            return self.target.effects(model, own, subjects), None
+            return self.target.effects(model, streams.effects, subjects), None
         drawn, named = as_float(self.drawn), NamedParameters(model)
 
-        def one(key: Array, parameter_key: Array, index: Any) -> Any:
-            chosen = named.build(model, drawn.values(parameter_key, index))
-            eta = self.target.effects(chosen, key[None], subjects)
+        def one(own: _Streams, index: UInt32[Array, ""]) -> tuple[dict[str, Float[Either, " subject"]], ModelValues]:
+            chosen = named.build(model, drawn.values(own.parameters, index))
+            eta = self.target.effects(chosen, own.effects[None], subjects)
             return {name: x[:, 0] for name, x in eta.items()}, eqx.filter(chosen, eqx.is_inexact_array)
 
-        return jax.vmap(one, out_axes=(1, 0))(own, parameter_keys, indices)
+        assert indices is not None
+        return jax.vmap(one, out_axes=(1, 0))(streams, indices)
 
     def _packed(self, keys: Keys, indices: Indices | None) -> Packed:
         return predict_packed(self.model, self.plan, *materialise(self.effects(keys, indices)))
 
     def data(self, keys: Keys, indices: Indices | None) -> Float[Array, "replicate observation"]:
-        def observe(keys: Key[Array, " batch"], packed: Packed) -> Array:
+        """The simulated values, uncensored."""
+
+        def observe(keys: Key[Array, " replicate"], packed: Packed) -> Float[Array, "replicate observation"]:
             return unpack(self.model, self.plan, packed).map(lambda x: materialise(x.T)).sample(keys)
 
-        return in_batches(observe, _streams(keys)[1], self._packed(keys, indices), values=len(self.plan.position))
+        observations = len(self.plan.position)
+        return in_batches(observe, _streams(keys).residuals, self._packed(keys, indices), values=observations)
 
     def predicted(self, keys: Keys, indices: Indices | None) -> tuple[Predicted, Keys]:
-        """Shaped (replicate, observation), with the keys from which ``data`` would sample them."""
+        """The predictions, shaped (replicate, observation), and the keys from which ``data`` would sample them."""
         shape = len(keys), len(self.plan.position)
         predicted = unpack(self.model, self.plan, self._packed(keys, indices))
-        return predicted.map(lambda x: jnp.broadcast_to(materialise(x.T), shape)), _streams(keys)[1]
+        return predicted.map(lambda x: jnp.broadcast_to(materialise(x.T), shape)), _streams(keys).residuals

@@ -1,17 +1,18 @@
 """A validated study: its design, and its observations on one record axis."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import ArrayLike, Float, Int, Real
 
 from jaxvpc._numerics import unstable
+from jaxvpc._numerics.either import Either, namespace
 from jaxvpc.errors import StudyError
 from jaxvpc.study.censoring import ABOVE, BELOW, FLAG_COLUMNS, Limits
 from jaxvpc.study.content import content_hash
@@ -35,7 +36,7 @@ class Design:
     events: Events
     limits: Limits
     inferred: Int[np.ndarray, " observation"]
-    """As in ``Measurements``."""
+    """The side of each censored value whose limit was taken to hold for its whole endpoint; otherwise 0."""
     truncated: bool = False
     """The records below the lower limit were removed, so their number and times are unknown."""
 
@@ -58,14 +59,17 @@ class Design:
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
+        """The names of all columns, in upper case."""
         return tuple(self.table.frame.columns)
 
     @cached_property
     def subjects(self) -> pd.Index:
+        """The ID labels, in the order in which they first occur."""
         return pd.Index(self.table.frame["ID"].unique(), name="ID")
 
     @cached_property
     def observations(self) -> Table:
+        """The rows that are observations: the record axis."""
         return self.table.take(np.flatnonzero(self.records.observed))
 
     @cached_property
@@ -90,9 +94,11 @@ class Design:
 
     @cached_property
     def has_limits(self) -> bool:
+        """Whether any observation has a limit of quantification, stated or not."""
         return not np.isinf(np.stack(self.limits)).all()
 
     def require_order(self) -> None:
+        """Refuse rows that are not in the order of time, as anything that follows doses must."""
         require_order(self.table, self.records)
 
     def known_limits(self) -> Limits:
@@ -116,16 +122,20 @@ class Design:
 class Study(eqx.Module):
     """Doses, sampling times, covariates and observations, as ``read_study`` returns them.
 
-    Every array of predictions or simulated values has one entry for each row of ``observations``.
+    Every array of predictions or simulated values has one entry for each row of ``observations``. A study is a pytree,
+    whose leaves are ``dv``, ``censored`` and ``values``.
+
+    Attributes:
+        design: All the rest, which is static under ``jit``.
+        dv: The observed values: the limit where censored, and all NaN in a design without DV.
+        censored: -1 below the lower limit, 1 above the upper, and otherwise 0.
+        values: The doses and covariates that ``with_values`` has replaced, by column.
     """
 
     design: Design = eqx.field(static=True)
-    dv: Float[Array | np.ndarray, " observation"]
-    """The observed values: the limit where censored, and all NaN in a design without DV."""
-    censored: Int[Array | np.ndarray, " observation"]
-    """-1 below the lower limit, 1 above the upper, and otherwise 0."""
-    values: dict[str, Any] = eqx.field(default_factory=dict)
-    """From ``with_values``."""
+    dv: Float[Either, " observation"]
+    censored: Int[Either, " observation"]
+    values: dict[str, Real[Either, "..."]] = eqx.field(default_factory=dict)
 
     def __check_init__(self) -> None:
         # Studies and results share these arrays.
@@ -168,15 +178,24 @@ class Study(eqx.Module):
         return self.design.table.notes
 
     def require_observations(self) -> None:
+        """Refuse a study that has no observed values.
+
+        Raises:
+            StudyError: If it was read without DV.
+        """
         if np.isnan(np.asarray(self.dv)).any():
             raise StudyError(f"{self.design.table.source} has no DV. Add observed values, or use with_observations.")
 
-    def with_observations(self, y: Float[ArrayLike, " observation"]) -> "Study":
-        """The same design with other observed values, censored at the study's limits. ``y`` may be traced.
+    def with_observations(self, y: ArrayLike | Sequence[float]) -> "Study":
+        """Put other observed values into the same design.
 
-        A value is censored if it lies beyond a limit, not if it equals one.
+        Args:
+            y: One value for each row of ``observations``. It may be traced.
+
+        Returns:
+            A study with these values, censored where they lie beyond a limit, but not where they equal one.
         """
-        values: Any = y if isinstance(y, unstable.Tracer) else np.array(y, float)
+        values = jnp.asarray(y) if isinstance(y, unstable.Tracer) else np.array(y, float)
         if values.shape != self.dv.shape:
             raise StudyError(
                 f"The study has {len(self.dv):,} observations, and the new values have shape {values.shape}."
@@ -184,11 +203,15 @@ class Study(eqx.Module):
         return Study(self.design, *censor(values, self.design.known_limits()), self.values)
 
     def with_values(self, values: Mapping[str, ArrayLike]) -> "Study":
-        """The same study with other dose amounts (AMT) or covariates, which may be traced, for the pure functions.
+        """Change dose amounts or covariates, for the pure functions.
 
-        Each is one number, one for each subject, or one for each row of ``records``. Only rows that are doses take an
-        amount, and an infusion keeps the rate or the duration that its row states. The tables, and so ``where=`` and
-        ``by=``, keep the original values.
+        Args:
+            values: By column, AMT or a covariate: one number, one for each subject, or one for each row of ``records``.
+                They may be traced. Only rows that are doses take an amount, and an infusion keeps the rate or the
+                duration that its row states.
+
+        Returns:
+            A study in which the model sees these values. Its tables, and so ``where=`` and ``by=``, keep the old ones.
         """
         given, sizes = {}, ((), (len(self.subjects),), self.design.records.time.shape)
         fixed = set(STANDARD) - {"AMT"}
@@ -206,13 +229,19 @@ class Study(eqx.Module):
             given[canonical(name)] = value
         return Study(self.design, self.dv, self.censored, self.values | given)
 
-    def values_by_row(self) -> dict[str, Any]:
-        subject = self.design.records.subject
-        rows = {
-            name: 0 * subject if not x.ndim else slice(None) if len(x) == len(subject) else subject
-            for name, x in self.values.items()
-        }
-        return {name: x.reshape(-1)[rows[name]] for name, x in self.values.items()}
+    def values_by_row(self) -> dict[str, Real[Either, " record"]]:
+        """Spread ``values`` over the rows.
+
+        Returns:
+            For each column that was replaced, a value for each row of ``records``.
+        """
+        subject, by_row = self.design.records.subject, {}
+        for name, x in self.values.items():
+            if x.ndim == 0:
+                by_row[name] = x.reshape(1)[np.zeros_like(subject)]
+            else:
+                by_row[name] = x if len(x) == len(subject) else x[subject]
+        return by_row
 
     def __repr__(self) -> str:
         design = self.design
@@ -221,9 +250,9 @@ class Study(eqx.Module):
         return "\n  ".join([f"Study from {design.table.source}: {sizes}", *self.notes])
 
 
-def censor(y: Any, limits: Limits) -> tuple[Any, Any]:
-    """Values held to their limits, and the side that each is censored on. Takes NumPy or JAX arrays."""
-    xp = y.__array_namespace__()
+def censor(y: Float[Either, "*shape"], limits: Limits) -> tuple[Float[Either, "*shape"], Int[Either, "*shape"]]:
+    """Values held to their limits, and the side that each is censored on. Observations lie on the last axis."""
+    xp = namespace(y)
     lower, upper = (xp.broadcast_to(xp.asarray(limit, dtype=y.dtype), y.shape) for limit in limits)
     below, above = y < lower, y > upper
     side = xp.where(below, np.int8(BELOW), xp.where(above, np.int8(ABOVE), np.int8(0)))

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxvpc.engine.packing import fill_lanes
+from jaxvpc.engine.lanes import fill_lanes
 from jaxvpc.grouping.binning import Groups, bin_observations
 from jaxvpc.grouping.kmeans import optimal_cuts
 
