@@ -146,6 +146,7 @@ def predict_packed(model: Model, plan: Plan, eta: EtaColumns, models: ModelValue
     return _read_samples(model, plan, eta, models)[:2]
 
 
+@full_precision
 def unpack(model: Model, plan: Plan, packed: Packed) -> Predicted:
     """Drop the padding and restore the study's order. The records are shaped (observation, replicate)."""
     value, varying = lookup(packed, plan.position[:, None])

@@ -140,6 +140,7 @@ class Simulator(eqx.Module):
     def _packed(self, keys: Keys, indices: Indices | None) -> Packed:
         return predict_packed(self.model, self.plan, *materialise(self.effects(keys, indices)))
 
+    @full_precision
     def data(self, keys: Keys, indices: Indices | None) -> Float[Array, "replicate observation"]:
         """The simulated values, uncensored."""
 
