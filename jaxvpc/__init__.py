@@ -14,8 +14,9 @@ from jaxvpc.checks.drivers.targets import TargetComparison, compare_targets
 from jaxvpc.checks.individuals.comparison import PredictionComparison
 from jaxvpc.checks.individuals.estimates import EffectEstimates, estimate_effects
 from jaxvpc.checks.individuals.predictions import compare_predictions
-from jaxvpc.checks.npc import NPC, npc
-from jaxvpc.checks.npde.result import NPDE, npde
+from jaxvpc.checks.npc import NPC, NPCCheck, npc
+from jaxvpc.checks.npde.check import NPDECheck, npde
+from jaxvpc.checks.npde.result import NPDE
 from jaxvpc.checks.ranges import CheckResult
 from jaxvpc.checks.statistics.counts import CountAbove, CountBelow, CountResiduals
 from jaxvpc.checks.statistics.custom import Custom
@@ -94,6 +95,8 @@ __all__ = [
     "Mean",
     "Model",
     "ModelError",
+    "NPCCheck",
+    "NPDECheck",
     "NegativeBinomial",
     "NonmemRun",
     "Normal",

@@ -17,7 +17,7 @@ from jaxvpc.checks.drivers.sensitivity import sensitivity
 from jaxvpc.checks.drivers.targets import compare_targets
 from jaxvpc.checks.individuals.estimates import EffectEstimates, estimate_effects
 from jaxvpc.checks.individuals.predictions import compare_predictions
-from jaxvpc.checks.npde.result import npde
+from jaxvpc.checks.npde.check import npde
 from jaxvpc.checks.result import Result
 from jaxvpc.checks.statistics.moments import SD
 from jaxvpc.checks.vpc.check import vpc

@@ -1,97 +1,145 @@
-"""npd and npde as the npde package defines them, in two passes over the replicates."""
+"""npd and npde as the npde package defines them, in two passes over all the replicates.
+
+The first finds each profile's mean and covariance. The second counts the replicates that lie below the observed value,
+before and after whitening.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-import pandas as pd
-import scipy
 from jaxtyping import Bool, Float, Int
 
-from jaxvpc.checks.npde.pool import Rows, in_parallel
-from jaxvpc.simulation.host import sound_values
-from jaxvpc.simulation.replicates import host_driver
+from jaxvpc._numerics.either import Either, namespace
+from jaxvpc.checks.individuals.estimates import given_or_estimated
+from jaxvpc.checks.npde.options import Replacement
+from jaxvpc.checks.npde.pool import Pool, by_record
+from jaxvpc.checks.npde.profiles import Batch, in_threads, unbatch
+from jaxvpc.checks.npde.ranking import ProfilePool
+from jaxvpc.checks.npde.records import RecordValues
+from jaxvpc.inference.posterior_modes import posterior_modes
+from jaxvpc.simulation.dataset import DataSet
 from jaxvpc.simulation.run import Run
-from jaxvpc.summaries.whitening import Decorrelation, whitening_matrices
+from jaxvpc.simulation.runtime.tile_functions import TileFunction
+from jaxvpc.simulation.sources import Simulated
+from jaxvpc.summaries.normality import normal_quantile
+from jaxvpc.summaries.whitening import Block, Decorrelation, Matrices, cross_products, rough_basis, whitening_matrices
 
-Chunk = Int[np.ndarray, "profile record"]
-Block = Float[np.ndarray, "profile record dataset"]
-_CHUNK_VALUES = 2**17
-
-
-def make_chunks(
-    profile: Int[np.ndarray, " observation"], used: Bool[np.ndarray, " observation"], datasets: int
-) -> list[Chunk]:
-    """The records of profiles that are equally long, a cacheful at a time."""
-    records = np.flatnonzero(used)
-    records = records[np.argsort(profile[records], kind="stable")]
-    sizes = np.bincount(profile[records])[profile[records]]
-    chunks = []
-    for size in np.unique(sizes).tolist():
-        rows, step = records[sizes == size].reshape(-1, size), max(_CHUNK_VALUES // (size * datasets), 1)
-        chunks += [rows[start : start + step] for start in range(0, len(rows), step)]
-    return chunks
+T = TypeVar("T")
 
 
-class Passes:
-    """Adds up a function of each chunk's values over all replicates, from memory if the pool holds them all."""
+class Discrepancies(NamedTuple):
+    """All but ``completed`` are NaN for a record that is left out, and ``npde`` also in a singular profile."""
 
-    def __init__(
-        self,
-        replicates: Run,
-        pool: Float[np.ndarray, "observation replicate"],
-        complete: Callable[[Rows, int], Rows],
-        threads: int,
-    ) -> None:
-        self.replicates, self.pool, self.complete, self.threads = replicates, pool, complete, threads
+    completed: Float[Either, " observation"]
+    mean: Float[Either, " observation"]
+    pd: Float[Either, " observation"]
+    npd: Float[Either, " observation"]
+    npde: Float[Either, " observation"]
 
-    def __call__(self, function: Callable[[int, Block], Any], chunks: list[Chunk]) -> list[Any]:
-        replicates = self.replicates
-        if self.pool.shape[1] == replicates.count:
-            return in_parallel(lambda i: function(i, self.pool[chunks[i]]), range(len(chunks)), self.threads)
 
-        def work(start: int) -> list[Any]:
-            y = np.ascontiguousarray(
-                self.complete(
-                    np.asarray(sound_values(replicates.source, start), float)[: replicates.count - start], start
-                ).T
-            )
-            return [function(i, y[chunk]) for i, chunk in enumerate(chunks)]
+class _Passes(NamedTuple):
+    """Passes over a run's completed replicates, batch by batch."""
 
-        return host_driver(replicates).add_tiles(replicates.source, work)
+    run: Run
+    pool: Pool
+    batches: list[Batch]
+    wanted: Bool[Either, " observation"] | None
+    """The records that are not omitted, or None for all."""
+
+    def gaps(
+        self, batch: Batch, values: Float[Either, "observation dataset"], origin: Float[Either, " observation"]
+    ) -> Block:
+        """A batch's values less the origin. They are 0 for a record that is padding, or omitted."""
+        block, kept = values[batch.records], batch.kept(self.wanted)
+        block -= origin[batch.records][:, :, None]
+        return block if kept is None else namespace(block).where(kept[:, :, None], block, 0.0)
+
+    def total(self, function: Callable[[int, Block], T], origin: Float[Either, " observation"]) -> list[T]:
+        """For each batch, a sum over all replicates, from its number and its gaps. A gap of 0 must add nothing."""
+        numbers = range(len(self.batches))
+
+        def of_batch(number: int, values: Float[Either, "observation dataset"]) -> T:
+            return function(number, self.gaps(self.batches[number], values, origin))
+
+        def of_tile(_: None, data: DataSet, places: Int[Either, " dataset"]) -> list[T]:
+            xp = namespace(data.values)
+            values = self.pool.completion.replicates(xp.asarray(data.values, dtype=float), places)
+            if xp is not np:  # Only JAX's tiles are padded.
+                values = xp.where(places[:, None] >= 0, values, origin[None])
+            values = by_record(values)
+            return [of_batch(number, values) for number in numbers]
+
+        if self.pool.size == self.run.count:
+            return in_threads(lambda number: of_batch(number, self.pool.completed), numbers, origin)
+        return self.run.total(TileFunction(of_tile, always_numpy=True), censored=False)
 
 
 def discrepancies(
-    passes: Passes, chunks: list[Chunk], y: Float[np.ndarray, " observation"], method: Decorrelation
-) -> pd.DataFrame:
-    """A NaN in ``y`` is replaced by the replicates' mean."""
-    count, centre = passes.replicates.count, passes.pool[:, 0]
+    run: Run, gathered: ProfilePool, observed: RecordValues, censoring: Replacement, method: Decorrelation
+) -> Discrepancies:
+    """Set each observed value against all the run's replicates."""
+    pool = gathered.pool if censoring == "cdf" else gathered.pool.without_imputation()
+    xp, y = namespace(pool.completed), pool.completion.observed(observed)
+    censored, has_limits = xp.asarray(observed.side) != 0, run.study.design.has_limits
+    passes = _Passes(run, pool, gathered.batches, ~censored if censoring == "omit" and has_limits else None)
+    mean, matrices, regular = _mean_and_whitening(passes, method)
+    if censoring == "ppred":
+        y = xp.where(censored, mean, y)
+    elif censoring == "ipred" and has_limits:
+        y = xp.where(censored, _ipred(run, censored), y)
 
-    def moments(index: int, block: Block) -> tuple[np.ndarray, np.ndarray]:
-        block -= centre[chunks[index], None]
-        return block.sum(axis=2), block @ block.swapaxes(1, 2)
+    def count_below(number: int, gaps: Block) -> Int[Either, "profile record 2"]:
+        return xp.stack([xp.count_nonzero(block < 0, axis=2) for block in (gaps, matrices[number] @ gaps)], axis=2)
 
-    y, mean, matrices = y.copy(), np.full(len(y), np.nan), []
-    for chunk, (total, squares) in zip(chunks, passes(moments, chunks), strict=True):
-        mean[chunk] = centre[chunk] + total / count
-        covariance = (squares - total[:, :, None] * total[:, None] / count) / (count - 1)
-        matrices.append(whitening_matrices(covariance, mean[chunk], method))
-    y = np.where(np.isnan(y), mean, y)
+    counts = unbatch(passes.batches, passes.total(count_below, y), len(y), 0)
+    # The shares are kept half a replicate from 0 and from 1.
+    below, above = (xp.clip(part.astype(float), 0.5, run.count - 0.5) for part in (counts, run.count - counts))
+    below = xp.where(xp.isnan(y + mean)[:, None], np.nan, below)
+    npd, npde = normal_quantile(below, above).T
+    return Discrepancies(y, mean, below[:, 0] / run.count, npd, xp.where(regular, npde, np.nan))
 
-    def below(index: int, block: Block) -> np.ndarray:
-        block -= y[chunks[index], None]
-        return np.stack([np.count_nonzero(x < 0, axis=2) for x in (block, matrices[index] @ block)])
 
-    shares = np.full((2, len(y)), np.nan)
-    for chunk, matrix, counted in zip(chunks, matrices, passes(below, chunks), strict=True):
-        shares[:, chunk] = np.clip(counted, 0.5, count - 0.5) / count
-        shares[1, chunk[np.isnan(matrix[:, 0, 0])]] = np.nan
-    return pd.DataFrame(
-        {
-            "completed": y,
-            "mean": mean,
-            "pd": shares[0],
-            "npd": scipy.special.ndtri(shares[0]),
-            "npde": scipy.special.ndtri(shares[1]),
-        }
-    )
+def _mean_and_whitening(
+    passes: _Passes, method: Decorrelation
+) -> tuple[Float[Either, " observation"], list[Matrices], Bool[Either, " observation"]]:
+    """The replicates' mean (NaN if left out), each batch's whitening matrices, and the regular profiles' records."""
+    pool, count = passes.pool.completed, passes.run.count
+    # Sums about one of the values keep their digits, and are exactly 0 for a constant record.
+    xp, origin = namespace(pool), pool[:, 0]
+    bases = [
+        rough_basis(passes.gaps(batch, pool, origin)) if pool.dtype == np.float32 else None for batch in passes.batches
+    ]
+
+    def moments(number: int, gaps: Block) -> tuple[Float[Either, "profile record"], Matrices]:
+        return gaps.sum(axis=2), cross_products(gaps, bases[number])
+
+    means, matrices, regular = [], [], []
+    for batch, basis, (total, products) in zip(passes.batches, bases, passes.total(moments, origin), strict=True):
+        mean = origin[batch.records] + total / count
+        covariance = (products - cross_products(total[:, :, None], basis) / count) / (count - 1)
+        whitening, sound = whitening_matrices(covariance, mean, method, basis=basis, kept=batch.kept(passes.wanted))
+        means.append(mean)
+        matrices.append(whitening)
+        regular.append(xp.broadcast_to(sound[:, None], mean.shape))
+    mean = unbatch(passes.batches, means, len(pool), np.nan)
+    if passes.wanted is not None:
+        mean = xp.where(passes.wanted, mean, np.nan)
+    return mean, matrices, unbatch(passes.batches, regular, len(pool), False)
+
+
+def _ipred(run: Run, censored: Bool[Either, " observation"]) -> Float[Either, " observation"]:
+    """The study's IPRED column, or else the predictions at the estimated effects. Only the censored records' count."""
+    source, study = run.source, run.study
+    on_host = isinstance(censored, np.ndarray)
+    if on_host and not censored.any():
+        return np.zeros(len(censored))
+    if isinstance(source, Simulated) and "IPRED" not in study.design.columns:
+        if on_host:
+            return np.asarray(given_or_estimated(source.model, study, None).predicted.value, float)
+        ipred = posterior_modes(source.model, study).ipred if source.model.effects.names else run.pred
+    else:
+        # Under tracing it is not yet known which records are censored, so a gap can only fail the run.
+        ipred = study.design.observations.complete("IPRED", 'for censoring="ipred"', rows=on_host and censored)
+    run.refuse_if((censored & ~namespace(ipred).isfinite(ipred)).any(), "A censored record has no finite IPRED.")
+    return ipred

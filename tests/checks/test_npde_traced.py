@@ -1,0 +1,162 @@
+"""npde and the NPC as checks: under JAX's transformations, against the host's results for the same key."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import jaxvpc
+from jaxvpc import NPCCheck, NPDECheck, Replicates
+from jaxvpc.checks.npde import pool
+from jaxvpc.summaries.whitening import cross_products, rough_basis, whitening_matrices
+
+from ..engine.test_accelerators import lowered_for_accelerators
+from ..helpers import KEY
+
+OTHER = jax.random.key(1)
+
+
+def decay(theta, eta, cov):
+    return jaxvpc.Algebraic(lambda t: theta["level"] * cov["ON"] * jnp.exp(eta["a"] - 0.3 * t))
+
+
+def model_of(error=None, level=5.0):
+    effects = jaxvpc.Normal(variance={"a": 0.1})
+    return jaxvpc.Model(decay, theta={"level": level}, effects=effects, error=error or jaxvpc.Proportional(sd=0.2))
+
+
+def rows_of(subjects=12, lengths=(3, 4)):
+    sizes = np.resize(lengths, subjects)
+    rows = pd.DataFrame({"ID": np.repeat(range(subjects), sizes), "TIME": np.concatenate([range(n) for n in sizes])})
+    return rows.assign(AGE=rows["ID"] % 5, SITE=np.array(["a", "b"])[rows["ID"] // 2 % 2], ON=1.0)
+
+
+def describer(design, check, count):
+    return lambda model, y, key: jaxvpc.describe(model, design.with_observations(y), check=check, key=key, count=count)
+
+
+def assert_same(values, result):
+    """Ranks are whole numbers, so that even float32 gives the host's, in studies too small for a near tie."""
+    close = {"rtol": 1e-9, "atol": 1e-9} if jax.config.jax_enable_x64 else {"rtol": 1e-4, "atol": 1e-5}
+    for name in ("completed", "mean", "pd", "npd", "npde"):
+        np.testing.assert_allclose(getattr(values, name), result.records[name], err_msg=name, **close)
+    for name in ("p_value", "p_value_by_time", "p_value_by_covariate"):
+        np.testing.assert_allclose(getattr(values, name), getattr(result, name) or np.nan, err_msg=name, **close)
+    for name in ("tests", "by_time"):
+        ranges = getattr(values, name)
+        np.testing.assert_allclose(np.transpose(ranges), getattr(result, name)[list(ranges._fields)], **close)
+    np.testing.assert_allclose(values.by_covariate, result.by_covariate["p_value"], **close)
+    np.testing.assert_allclose(values.by_covariate_unadjusted, result.by_covariate["unadjusted"], **close)
+
+
+def assert_host_s(model, design, count=39, **options):
+    y = jaxvpc.simulate(model, design, key=OTHER)
+    result = jaxvpc.npde(Replicates(model, design.with_observations(y), key=KEY, count=count), **options)
+    assert_same(jax.jit(describer(design, NPDECheck(**options), count))(model, y, KEY), result)
+    return result
+
+
+def test_censored_and_discrete_endpoints_with_a_singular_subject_beyond_the_pool(precision, monkeypatch):
+    monkeypatch.setattr(pool, "_MOST_POOL", 39)
+    rows = pd.concat([rows_of().assign(DVID=1, LLOQ=2.1, ULOQ=6.3), rows_of().assign(DVID=2, LLOQ=1)])
+    rows = rows.sort_values(["ID", "TIME"], kind="stable").reset_index(drop=True)
+    rows.loc[0, ["ON", "LLOQ"]] = 0, np.nan
+    model = model_of({1: jaxvpc.Proportional(sd=0.2), 2: jaxvpc.Poisson()})
+    options = {"covariates": ["AGE", "SITE"], "where": "ID != 3", "key": jax.random.key(5)}
+    result = assert_host_s(model, jaxvpc.read_study(rows), count=300, **options)
+    assert result.tested == 39
+    assert result.failures[["ID", "DVID"]].values.tolist() == [[0, 1]]
+    assert set(result.records["CENS"]) == {-1, 0, 1}
+
+
+def test_omitted_records_under_the_symmetric_root(precision):
+    design = jaxvpc.read_study(rows_of(), lloq=2.1)
+    result = assert_host_s(model_of(), design, censoring="omit", decorrelation="symmetric")
+    assert result.records["npde"].isna().equals(result.records["CENS"] == 1)
+
+
+@pytest.mark.parametrize("censoring", ["ppred", "ipred"])
+def test_censored_values_replaced_by_predictions(censoring):
+    assert_host_s(model_of(), jaxvpc.read_study(rows_of(6, [4]), lloq=2.1), censoring=censoring)
+
+
+def test_data_from_a_file_keep_their_draws_in_float32():
+    rows = rows_of()
+    study = jaxvpc.read_study(rows.assign(DV=np.random.default_rng(0).uniform(1, 5, len(rows)).round(2)), lloq=2.1)
+    with jax.enable_x64(False):
+        values = jax.jit(lambda key: jaxvpc.describe(model_of(), study, check=NPDECheck(), key=key, count=39))(KEY)
+        assert_same(values, jaxvpc.npde(Replicates(model_of(), study, key=KEY, count=39)))
+
+
+def test_p_values_under_vmap_within_scan():
+    design, keys, levels = jaxvpc.read_study(rows_of()), jax.random.split(KEY, 2), jnp.array([4.5, 5.0, jnp.nan])
+
+    def p_values(level, key):
+        study = design.with_observations(jaxvpc.simulate(model_of(), design, key=jax.random.fold_in(key, 99)))
+        model = jax.tree.map(lambda x: jnp.where(x == 5.0, level, x), model_of())
+        return [jaxvpc.p_value(model, study, check=one, key=key, count=39) for one in (NPDECheck(), NPCCheck())]
+
+    _, found = jax.lax.scan(lambda _, key: (None, jax.vmap(p_values, (0, None))(levels, key)), None, keys)
+    expected = np.array([[p_values(level, key) for level in levels[:2]] for key in keys])
+    np.testing.assert_array_equal(np.stack(found, axis=-1)[:, :2], expected)
+    assert np.isnan(np.stack(found)[:, :, 2]).all()
+
+
+def test_the_npc_s_counts_are_the_host_s(precision):
+    model, design = model_of(jaxvpc.Poisson()), jaxvpc.read_study(rows_of(), lloq=2)
+    options = {"intervals": (0, 50, 90), "stratify": "SITE", "where": "TIME > 0"}
+    y = jaxvpc.simulate(model, design, key=OTHER)
+    counts = jax.jit(describer(design, NPCCheck(**options), 59))(model, y, KEY)
+    table = jaxvpc.npc(Replicates(model, design.with_observations(y), key=KEY, count=59), **options).to_frame()
+    for name in set(counts._fields) - {"p_value"}:
+        np.testing.assert_allclose(getattr(counts, name), table[name], rtol=1e-7, err_msg=name)
+
+
+def test_the_npc_s_test_holds_its_level_and_finds_too_narrow_intervals():
+    def p_values(true, lloq=None):
+        design = jaxvpc.read_study(rows_of(30), lloq=lloq)
+        rates = jaxvpc.power(true, model_of(), design=design, checks=jaxvpc.npc, key=KEY, datasets=100, count=99)
+        return rates.p_values["npc"]
+
+    assert stats.kstest(p_values(model_of(), lloq=2.1), "uniform").pvalue > 0.01
+    assert (p_values(model_of(jaxvpc.Proportional(sd=0.5))) <= 0.05).mean() > 0.8
+
+
+def test_both_lower_for_accelerators_in_a_program_that_does_not_grow_with_the_subjects(precision):
+    def operations(subjects, lengths):
+        design = jaxvpc.read_study(rows_of(subjects, lengths), lloq=2.1)
+        checks = NPDECheck(covariates="AGE", decorrelation="symmetric", bins=[0, 2, 9]), NPCCheck(stratify="ID")
+
+        def both(*arguments):
+            return [describer(design, one, 39)(*arguments) for one in checks]
+
+        text = lowered_for_accelerators(both, model_of(), jnp.ones(len(design.dv)), KEY)
+        return text.count("stablehlo.")
+
+    assert operations(900, [5, 6, 7, 8]) < 1.05 * operations(10, [5, 8])
+
+
+@pytest.mark.parametrize("method", ["cholesky", "symmetric"])
+def test_float32_whitens_closely_correlated_records_and_knows_dependent_ones(method):
+    rng = np.random.default_rng(0)
+    block = (rng.normal(size=(3, 1, 500)) + 3e-4 * rng.normal(size=(3, 4, 500))).astype(np.float32)
+    block[1, 3], block[2, 1] = 2 * block[1, 0], 0
+    with jax.enable_x64(False):
+
+        @jax.jit
+        def whiten(block):
+            basis = rough_basis(block)
+            return whitening_matrices(cross_products(block, basis) / 500, jnp.zeros((3, 4)), method, basis=basis)
+
+        matrices, regular = whiten(block)
+    assert regular.tolist() == [True, False, False]
+    white = np.asarray(matrices[0], float) @ block[0].astype(float)
+    np.testing.assert_allclose(white @ white.T / 500, np.eye(4), atol=2e-3)
+
+
+@pytest.mark.parametrize("check", [NPDECheck, NPCCheck])
+def test_a_traced_key_of_the_check_is_refused_by_name(check):
+    with pytest.raises(TypeError, match="own key= cannot be traced"):
+        jax.jit(lambda key: check(key=key).level)(KEY)
