@@ -48,6 +48,16 @@ class Evidence(NamedTuple, Generic[Prepared]):
     verdict: Verdict
 
 
+class Baseline(NamedTuple):
+    """What ``sensitivity`` sets the replicates' mean against."""
+
+    summary: PyTree
+    """For ``Check.labels``."""
+    observed: Float[np.ndarray, " cell"] | float
+    sd: Float[np.ndarray, " cell"] | float
+    """Of the replicates' cells."""
+
+
 class Check(abc.ABC, Generic[Prepared]):
     """A predictive check: a summary of one data set, and a comparison of the observed summary with the replicates'.
 
@@ -237,18 +247,17 @@ class Check(abc.ABC, Generic[Prepared]):
         # An inherited form would be that of the parent's summary, and no longer of this one.
         if {"summarise_tile", "cells"} & vars(cls).keys() and "differentiable" not in vars(cls):
             cls.differentiable = Check.differentiable  # type: ignore[method-assign]
+            cls._baseline = Check._baseline  # type: ignore[method-assign]
         super().__init_subclass__()
 
-    def _gap(self, plan: Prepared, run: Run) -> pd.DataFrame:
-        """For ``sensitivity``: each cell's label, its ``observed`` value and the replicates' ``sd``, if there is DV."""
+    def _baseline(self, plan: Prepared, run: Run) -> Baseline:
+        """Its numbers are NaN without observed values, since there is then no gap to close."""
         function, data = summariser(self, plan), observed_data(run.study)
         if np.isnan(data.values).any():
-            shapes = jax.eval_shape(lambda data: self.summarise(plan, data.rows(0)), data)
-            return self.labels(plan, shapes).assign(observed=np.nan, sd=np.nan)
+            return Baseline(jax.eval_shape(lambda data: self.summarise(plan, data.rows(0)), data), np.nan, np.nan)
         observed = run.apply(function, data)
         own, others = (np.asarray(self.cells(plan, x), float) for x in (observed, run.stack(function)))
-        labels = self.labels(plan, jax.tree.map(lambda rows: rows[0], observed))
-        return labels.assign(observed=own[0], sd=pd.DataFrame(others).std().to_numpy())
+        return Baseline(jax.tree.map(lambda rows: rows[0], observed), own[0], pd.DataFrame(others).std().to_numpy())
 
     def __str__(self) -> str:
         return type(self).__name__

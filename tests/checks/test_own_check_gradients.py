@@ -83,6 +83,34 @@ def test_differences_move_the_plan_too():
     np.testing.assert_allclose(jax.grad(mean_of(HighRatios(), count=20_000))(AT), differences(exact), rtol=0.05)
 
 
+def test_a_plan_that_counts_replicates_is_not_taken_to_be_smooth():
+    class LessTheUsualShare(jaxvpc.Check):
+        def prepare(self, run):
+            return (run.values()[:, ::2] < 1.5).mean(dtype=float)
+
+        def summarise(self, share, data):
+            return data.values[::2].mean() - share
+
+    def exact(x):
+        return x[0] - stats.norm.cdf(1.5, x[0], np.hypot(0.3, x[1]))
+
+    slope = jax.grad(lambda theta: mean_of(LessTheUsualShare(), count=4000)([theta, AT[1]]))(AT[0])
+    assert slope == pytest.approx(differences(exact)[0], rel=0.03)
+
+
+def test_other_values_and_an_equal_study_compile_nothing(caplog):
+    def run(x):
+        model, study = model_at(x), jaxvpc.read_study(ROWS)
+        jaxvpc.expected(model, study, statistic=Ratios(), key=KEY, count=50)
+        jaxvpc.sensitivity(jaxvpc.Replicates(model, study, key=KEY, count=50), Ratios(), parameters=["theta"])
+        jaxvpc.summarise(study, Squares())
+
+    run(AT)
+    with jax.log_compiles():
+        run(AT + 0.1)
+    assert not [record for record in caplog.records if "Compiling" in record.getMessage()]
+
+
 def test_a_summary_of_which_records_are_censored_jumps():
     def exact(x):
         return stats.norm.cdf(1.5, x[0] * np.array([1, 2]), np.hypot(0.3, x[1])).mean()

@@ -6,13 +6,14 @@ from typing import NoReturn, Self, TypeVar
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, Bool, Key
+from jaxtyping import Array, Bool, Key, PyTree
 
 from jaxvpc._numerics.arrays import is_concrete
 from jaxvpc.checks.base import Check
 from jaxvpc.checks.drivers.evidence import prepare
+from jaxvpc.simulation.dataset import Censoring
 from jaxvpc.simulation.run import Run, model_run
-from jaxvpc.simulation.runtime.tile_functions import Constants
+from jaxvpc.simulation.runtime.tile_functions import Constants, TileFunction
 from jaxvpc.simulation.simulate import Simulator
 from jaxvpc.simulation.sources import Source
 from jaxvpc.simulation.traced import TracedDriver
@@ -106,13 +107,28 @@ def call_with_form(
 def _prepared(
     check: Check, simulator: Simulator | None, study: Study, key: Key[Array, ""] | None, tiling: Tiling | None
 ) -> PreparedForm:
-    driver = TracedDriver()
+    driver = _WatchedDriver()
     if simulator is None or key is None or tiling is None:
         run: Run = _RunWithoutModel(_NoReplicates(study), driver)
     else:
         count, size = tiling
         run = model_run(simulator.model, study, driver, key=key, count=count, target=simulator.target, tile=size)
-    return PreparedForm.of(check.differentiable(prepare(check, run), run), driver.failed)
+    form = check.differentiable(prepare(check, run), run)
+    return PreparedForm.of(form.with_drawn_plan() if driver.made_replicates else form, driver.failed)
+
+
+class _WatchedDriver(TracedDriver):
+    """Remembers whether it has been through any replicates."""
+
+    made_replicates = False
+
+    def stack(self, source: Source, censoring: Censoring | None, function: TileFunction) -> PyTree:
+        self.made_replicates = True
+        return super().stack(source, censoring, function)
+
+    def total(self, source: Source, censoring: Censoring | None, function: TileFunction) -> PyTree:
+        self.made_replicates = True
+        return super().total(source, censoring, function)
 
 
 class _NoReplicates(Source):

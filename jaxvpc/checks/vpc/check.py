@@ -12,7 +12,7 @@ from jaxtyping import Float, PyTree
 from jaxvpc._numerics.arrays import as_float
 from jaxvpc._numerics.either import Either, namespace
 from jaxvpc._numerics.quantiles import Method, column_quantiles, quantile_errors
-from jaxvpc.checks.base import Evidence, TileCheck, Verdict, summariser
+from jaxvpc.checks.base import Baseline, Evidence, TileCheck, Verdict, summariser
 from jaxvpc.checks.drivers.check import check, shorthand_for
 from jaxvpc.checks.vpc.form import VPCForm
 from jaxvpc.checks.vpc.options import Convention, Correction, Reference, VPCOptions, VPCSettings
@@ -128,7 +128,8 @@ class VPCCheck(VPCOptions, TileCheck[VPCPlan]):
         settings = VPCSettings(**options | {"stratify": plan.stratify}, count=run.count, target=run.source.label)
         same_bins = _AsPlanned(**options, design=run.study.design, plan=plan)
         result = tabulate(settings, run, plan, description, tested, tested if drawn is None else drawn, same_bins)
-        return replace(result, _check=replace(same_bins, observed=description.observed, deviations=result.deviations))
+        baseline = Baseline(None, np.asarray(description.observed), result.deviations)
+        return replace(result, _check=replace(same_bins, baseline=baseline))
 
     def differentiable(self, plan: VPCPlan, run: Run) -> Differentiable:
         if plan.layout.correction is not None:
@@ -136,12 +137,13 @@ class VPCCheck(VPCOptions, TileCheck[VPCPlan]):
             plan = eqx.tree_at(lambda plan: plan.layout.correction, plan, replace_fn=as_float)
         return VPCForm(plan)
 
-    def _gap(self, plan: VPCPlan, run: Run) -> pd.DataFrame:
+    def _baseline(self, plan: VPCPlan, run: Run) -> Baseline:
         function = summariser(self, plan)
         own, (tested, drawn) = run.apply(function, observed_data(run.study)).tested[0], run.stack(function)
         known = np.isfinite(own) & ~np.isnan(run.study.dv).any()
-        deviations = pd.DataFrame(tested if drawn is None else drawn).std()
-        return self.labels(plan, None).assign(observed=np.where(known, own, np.nan), sd=deviations)
+        return Baseline(
+            None, np.where(known, own, np.nan), pd.DataFrame(tested if drawn is None else drawn).std().to_numpy()
+        )
 
     def __str__(self) -> str:
         return "the VPC"
@@ -153,17 +155,16 @@ class _AsPlanned(VPCCheck):
 
     design: Design
     plan: VPCPlan
-    observed: Float[np.ndarray, " cell"] | None = None
-    deviations: Float[np.ndarray, " cell"] | None = None
-    """This and ``observed`` are the result's own, whatever replicates ``sensitivity`` is given."""
+    baseline: Baseline | None = None
+    """The result's own, whatever replicates ``sensitivity`` is given."""
 
     def prepare(self, run: Run) -> VPCPlan:
         if run.study.design != self.design:
             raise StudyError("This VPC is of another study.")
         return self.plan
 
-    def _gap(self, plan: VPCPlan, run: Run) -> pd.DataFrame:
-        return self.labels(plan, None).assign(observed=self.observed, sd=self.deviations)
+    def _baseline(self, plan: VPCPlan, run: Run) -> Baseline:
+        return self.baseline or super()._baseline(plan, run)
 
     def _pinned(self, **settings: object) -> Self:
         """It holds none of the user's code, and nothing that can change."""

@@ -1,6 +1,8 @@
 """The differentiable form of a check of which nothing is known but its code."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -31,6 +33,7 @@ class DefaultForm(Differentiable):
     cells: Callable[[PyTree, PyTree], Cells] = eqx.field(static=True)
     plan: PyTree
     censoring: Censoring | None
+    plan_is_drawn: bool = False
 
     def of_data(self, data: DataSet) -> Cells:
         @full_precision
@@ -46,6 +49,14 @@ class DefaultForm(Differentiable):
     @property
     def has_kinks(self) -> bool:
         return self.censoring is not None
+
+    def with_drawn_plan(self) -> Self:
+        return replace(self, plan_is_drawn=True)
+
+    @property
+    def may_hide_jumps(self) -> bool:
+        # The plan may hold counts of the draws, or discrete ones, which no likelihood weights.
+        return self.plan_is_drawn
 
     def thresholds(self, simulator: Simulator, pilot: Drawn | None) -> list[Threshold]:
         origin = origin_of_values(simulator, self.censoring)

@@ -25,6 +25,7 @@ from jaxvpc.study.study import Study
 from jaxvpc.summaries.derivatives.form import Differentiable
 from jaxvpc.summaries.derivatives.pilot import without_derivatives
 from jaxvpc.summaries.derivatives.roughness import Roughness, roughness
+from jaxvpc.summaries.derivatives.singular import singular_term
 from jaxvpc.summaries.derivatives.steps import Vector, choose_steps, shift_for
 
 T = TypeVar("T")
@@ -92,7 +93,7 @@ def with_derivatives(
     simulator, or None for a smooth function of the predictions.
     """
     simulator = as_float(simulator)
-    rough, refusal = roughness(form, simulator, key), simulator.refusal()
+    rough, refusal = roughness(form, simulator, key), singular_term(simulator)
     if rough is Roughness.SMOOTH:
         return jax.tree.map(lambda x: x + refusal, mean(form, simulator, key))
 

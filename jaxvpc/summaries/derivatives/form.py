@@ -8,7 +8,7 @@ Any other jump is reported by ``thresholds``, and left to ``differences``.
 """
 
 import abc
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -75,6 +75,15 @@ class Differentiable(eqx.Module):
     def thresholds(self, simulator: Simulator, pilot: Drawn | None) -> list[Threshold]:
         """Where the user's code jumps in each replicate's values. Without a pilot, only their kinds mean anything."""
         return []
+
+    def with_drawn_plan(self) -> Self:
+        """The form to use if the check's ``prepare`` has read replicates, and so has run code that is not read."""
+        return self
+
+    @property
+    def may_hide_jumps(self) -> bool:
+        """Whether it must be taken to jump, whatever ``thresholds`` finds."""
+        return False
 
 
 def censored_tile(y: Tile, censoring: Censoring | None) -> DataSet:

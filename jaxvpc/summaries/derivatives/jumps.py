@@ -68,7 +68,7 @@ def subject_thresholds(model: Model, plan: Plan, eta: Eta, replicates: int, draw
         record = _placeholder(model, plan)._replace(eta=eta, covariates=covariates, seed=seed)
         return [x for x in _measurable(_thresholds_at(model, plan, record, drawn)) if Origin.SAMPLE not in x.source]
 
-    def of_replicate(seed: Array, eta: Eta) -> list[Threshold]:
+    def of_replicate(seed: Float[Array, ""], eta: dict[str, Float[Array, " subject"]]) -> list[Threshold]:
         own = {name: values[subject] for name, values in eta.items()}
         return jax.vmap(of_one, in_axes=(None, 0, 0), axis_size=len(subject))(seed, own, covariates)
 

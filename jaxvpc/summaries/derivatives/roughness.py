@@ -7,9 +7,9 @@ from jaxtyping import Array, Key
 
 from jaxvpc._numerics.arrays import as_float
 from jaxvpc.simulation.simulate import Simulator
-from jaxvpc.simulation.targets import Conditional
 from jaxvpc.summaries.derivatives.form import Differentiable
 from jaxvpc.summaries.derivatives.jumps import all_thresholds, effect_thresholds, is_discrete
+from jaxvpc.summaries.derivatives.singular import draws_effects
 from jaxvpc.summaries.derivatives.thresholds import Kind, Threshold
 
 
@@ -24,8 +24,10 @@ class Roughness(enum.Enum):
 
 def roughness(form: Differentiable | None, simulator: Simulator, key: Key[Array, ""]) -> Roughness:
     """That of the model and the summary together. Only their code is read: nothing is solved."""
+    if form is not None and form.may_hide_jumps:
+        return Roughness.JUMPS
     simulator = as_float(simulator)
-    model, plan, drawn = simulator.model, simulator.plan, not isinstance(simulator.target, Conditional)
+    model, plan, drawn = simulator.model, simulator.plan, draws_effects(simulator)
     # Weighting by the likelihood is right for any function of discrete outcomes.
     form = None if is_discrete(model, plan) else form
 

@@ -18,11 +18,11 @@ from jaxtyping import Array, Bool, Float, Key
 
 from jaxvpc._numerics.arrays import epsilon
 from jaxvpc.simulation.simulate import Simulator
-from jaxvpc.simulation.targets import Conditional
 from jaxvpc.summaries.derivatives.form import Differentiable, Drawn, hold_draws
 from jaxvpc.summaries.derivatives.indicators import Tile
 from jaxvpc.summaries.derivatives.jumps import MOST_REGIMES, effect_thresholds, sample_thresholds, subject_thresholds
 from jaxvpc.summaries.derivatives.pilot import draw_pilot, pilot_keys
+from jaxvpc.summaries.derivatives.singular import draws_effects
 from jaxvpc.summaries.derivatives.thresholds import Kind, Threshold
 
 Vector = Float[Array, " parameter"]
@@ -52,7 +52,7 @@ def _model_thresholds(
     simulator: Simulator, key: Key[Array, ""], of_subjects: int, of_samples: int
 ) -> tuple[list[Threshold], list[Threshold]]:
     """The thresholds, and the tails, with this many replicates for those of subjects and for those of samples."""
-    model, plan, drawn = simulator.model, simulator.plan, not isinstance(simulator.target, Conditional)
+    model, plan, drawn = simulator.model, simulator.plan, draws_effects(simulator)
     keys, indices = pilot_keys(key, of_subjects)
     eta = {name: jnp.broadcast_to(x, (len(x), of_subjects)) for name, x in simulator.effects(keys, indices)[0].items()}
     found = subject_thresholds(model, plan, eta, of_subjects, drawn)
