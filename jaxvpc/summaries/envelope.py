@@ -22,6 +22,9 @@ _DISTANCE_HANDICAP = 4
 It does so where it puts a curve more than this many times nearer to the extreme end than the ranks do.
 """
 
+_SAME_DISTANCE = {np.dtype(np.float32): 4e-6, np.dtype(np.float64): 1e-12}
+"""z-scores this close are tied. Two cells with the same few values have equal ones, which rounding must not split."""
+
 _LEAST_SPREAD = 1e-12
 """A cell whose SD is at most this share of its largest value is constant but for rounding, and has no z-scores."""
 
@@ -78,9 +81,9 @@ def _depth_and_pointwise(
     xp = namespace(curves)
     shares = extremeness(curves, "two-sided")
     by_rank = count_as_extreme(shares)
-    # Two cells with the same few values have z-scores that are equal but for rounding, which then sets their order.
-    # That is the one place where NumPy and JAX may order the curves differently.
-    by_distance = count_at_most(-_largest_z_scores(curves, smooth))
+    distance = _largest_z_scores(curves, smooth)
+    nearer = xp.searchsorted(xp.sort(distance), distance * (1 - _SAME_DISTANCE[distance.dtype]))
+    by_distance = (len(curves) - nearer).astype(np.int32)
     # The smaller of two counts is no longer a count, so the curves are counted again by it.
     return count_at_most(xp.minimum(by_rank, _DISTANCE_HANDICAP * by_distance)), shares[0].copy()
 

@@ -198,3 +198,12 @@ def test_the_program_lowers_for_accelerators_and_does_not_grow_with_the_cells(pr
     few, many = program(7), program(700)
     assert few.count("stablehlo.") == many.count("stablehlo.")
     assert "1001x1001" not in many
+
+
+def test_z_scores_that_are_equal_but_for_rounding_are_tied_in_both_forms(precision):
+    # Each of these cells is 1 in one data set alone, so each of those data sets is as extreme as the others.
+    for seed in range(5):
+        curves = np.zeros((200, 12))
+        curves[np.r_[0, np.random.default_rng(seed).choice(np.arange(1, 200), 11, replace=False)], np.arange(12)] = 1
+        for values in (curves, jnp.asarray(curves)):
+            assert envelope(values, np.ones(12, bool), 0.05).p_value == pytest.approx(12 / 200)
