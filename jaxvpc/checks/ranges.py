@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from jaxvpc.checks.base import Check
+    from jaxvpc.plots.style import GivenAxes
 
 RANGE = ("observed", "lower", "median", "upper")
 
@@ -106,7 +107,7 @@ class CheckResult(Result):
         """One row for each group and element."""
         return pd.concat([self.cells, self.table], axis=1)
 
-    def plot(self, *, ax: object = None, xlabel: str | None = None) -> "Figure":
+    def plot(self, *, ax: "GivenAxes" = None, xlabel: str | None = None) -> "Figure":
         """A histogram of the replicates for each value. More than nine values are drawn as ranges, in one Axes.
 
         Args:

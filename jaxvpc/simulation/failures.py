@@ -37,7 +37,7 @@ _REMEDIES = {
 
 def require_finite(model: Model, study: Study, values: ArrayLike, eta: Mapping[str, ArrayLike], name: str) -> None:
     """Raise for the subjects whose predictions, called ``name``, are not finite. Effects that ``eta`` lacks are 0."""
-    failed = np.unique(study.design.subject[~np.isfinite(values)])
+    failed = np.unique(study.design.subject[~np.isfinite(np.asarray(values))])
     if failed.size:
         model = for_study(model, study)
         zeros = np.zeros(len(study.subjects))
@@ -51,7 +51,7 @@ def explain(model: Model, study: Study, subject: int, eta: Mapping[str, ArrayLik
     schedule = schedule_for(model, study)
     records, label = schedule.records, study.subjects[subject]
     for name, value in eta.items():
-        if not np.isfinite(value):
+        if not np.isfinite(np.asarray(value)):
             return f"For ID {label}, eta[{name!r}] is {value}. Check that Ω is positive semi-definite."
     for regime in np.flatnonzero(schedule.regime_subject == subject):
         covariates = {name: jnp.asarray(values[regime]) for name, values in schedule.regime_covariates.items()}

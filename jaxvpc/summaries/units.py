@@ -12,7 +12,7 @@ from jaxvpc._numerics.either import Either
 from jaxvpc._numerics.segments import labels, max_within, sum_within, take_columns
 from jaxvpc.errors import StudyError
 from jaxvpc.grouping.bin_rules import Bins
-from jaxvpc.grouping.selection import Columns, group, select
+from jaxvpc.grouping.selection import Columns, Selection, group, select
 from jaxvpc.study.records import starts
 
 Of = Literal["dv", "residual", "cmax", "trough", "auc"]
@@ -58,7 +58,7 @@ class Units:
         return y, side
 
 
-def make_units(columns: Columns, of: Of, where: object, by: Sequence[str], bins: Bins | None) -> Units:
+def make_units(columns: Columns, of: Of, where: Selection, by: Sequence[str], bins: Bins | None) -> Units:
     """From a statistic's arguments. A group that is left with no unit is dropped."""
     chosen = select(columns, where)
     if of == "trough":

@@ -11,6 +11,8 @@ from jaxvpc.checks.result import Result
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from jaxvpc.plots.style import GivenAxes
+
 _Z = 1.959963984540054
 _LEAST_BATCHES = 10
 """With this many batches, how much their data sets agree can be measured."""
@@ -31,7 +33,7 @@ class RejectionRates(Result):
         """For each test: the share of data sets with p ≤ alpha, and its 95% Monte Carlo interval."""
         return self.table.copy()
 
-    def plot(self, *, ax: object = None) -> "Figure":
+    def plot(self, *, ax: "GivenAxes" = None) -> "Figure":
         """The rejection rates, and the distributions of the p-values.
 
         Args:
@@ -64,7 +66,7 @@ class PowerCurve(Result):
         tables = pd.concat([result.table for result in self.results], keys=self.values, names=["value"])
         return tables.reset_index(0).reset_index(drop=True)
 
-    def plot(self, *, ax: object = None) -> "Figure":
+    def plot(self, *, ax: "GivenAxes" = None) -> "Figure":
         """Each test's rejection rate against the value.
 
         Args:

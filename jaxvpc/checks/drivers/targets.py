@@ -21,6 +21,8 @@ from jaxvpc.simulation.targets import Conditional, Population
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from jaxvpc.plots.style import GivenAxes
+
 HIGH_SHRINKAGE = 0.3
 
 
@@ -45,7 +47,7 @@ class TargetComparison(Result):
         tables = {"population": self.population.to_frame(), "conditional": self.conditional.to_frame()}
         return pd.concat(tables, names=["target"]).reset_index(0).sort_index(kind="stable").reset_index(drop=True)
 
-    def plot(self, *, ax: object = None, xlabel: str | None = None) -> "Figure":
+    def plot(self, *, ax: "GivenAxes" = None, xlabel: str | None = None) -> "Figure":
         """The two targets side by side, on shared limits.
 
         Args:

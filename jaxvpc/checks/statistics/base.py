@@ -19,7 +19,7 @@ from jaxvpc.checks.ranges import CheckResult, Ranges
 from jaxvpc.checks.statistics.forms import StatisticForm
 from jaxvpc.errors import require_choice
 from jaxvpc.grouping.bin_rules import Bins
-from jaxvpc.grouping.selection import Columns, as_names
+from jaxvpc.grouping.selection import Columns, Selection, as_names
 from jaxvpc.simulation.dataset import Censoring, DataSet
 from jaxvpc.simulation.run import Run
 from jaxvpc.simulation.sources import Simulated
@@ -71,7 +71,7 @@ class Statistic(TileCheck[StatisticPlan]):
 
     _: KW_ONLY
     of: Of = "dv"
-    where: object = None
+    where: Selection = None
     by: str | Sequence[str] | None = None
     bins: Bins | None = None
     pool_endpoints: bool = False

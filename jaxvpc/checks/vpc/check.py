@@ -20,6 +20,7 @@ from jaxvpc.checks.vpc.plan import VPCPlan, plan_vpc
 from jaxvpc.checks.vpc.result import VPC, VPCBands, tabulate
 from jaxvpc.errors import StudyError
 from jaxvpc.grouping.bin_rules import Bins
+from jaxvpc.grouping.selection import Selection
 from jaxvpc.simulation.dataset import DataSet, observed_data
 from jaxvpc.simulation.replicates import Replicates
 from jaxvpc.simulation.run import Run
@@ -194,7 +195,7 @@ def vpc(
     x: str = "TIME",
     bins: Bins = "auto",
     stratify: str | Sequence[str] | None = None,
-    where: object = None,
+    where: Selection = None,
     percentiles: Sequence[float] = (5, 50, 95),
     level: float = 0.95,
     correction: Correction | None = None,

@@ -11,6 +11,7 @@ from jaxvpc._numerics.quantiles import Method
 from jaxvpc.checks.result import require_level
 from jaxvpc.errors import require_choice
 from jaxvpc.grouping.bin_rules import Bins
+from jaxvpc.grouping.selection import Selection
 from jaxvpc.study.study import Study
 
 Correction = Literal["prediction", "log-prediction"]
@@ -25,7 +26,7 @@ class VPCOptions:
     x: str = "TIME"
     bins: Bins = "auto"
     stratify: str | Sequence[str] | None = None
-    where: object = None
+    where: Selection = None
     percentiles: Sequence[float] = (5, 50, 95)
     level: float = 0.95
     correction: Correction | None = None

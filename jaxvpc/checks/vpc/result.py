@@ -18,6 +18,8 @@ from jaxvpc.simulation.run import Run
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from jaxvpc.plots.style import GivenAxes
+
 _PRINTED = ("bin", "x", "n", "percentile", "category", "observed", "lower", "median", "upper", "p_value")
 
 
@@ -84,7 +86,7 @@ class VPC(Result):
     def plot(
         self,
         *,
-        ax: object = None,
+        ax: "GivenAxes" = None,
         log_y: bool = False,
         log_x: bool = False,
         points: bool = True,
