@@ -161,13 +161,16 @@ def thread_setting() -> ThreadSetting:
 _LASTING_BARRIERS = thread_setting()
 
 
-def _settings() -> dict[Callable[..., contextlib.AbstractContextManager[None]], object] | None:
+_Settings = dict[Callable[..., contextlib.AbstractContextManager[None]], object]
+
+
+def _settings() -> _Settings | None:
     """This thread's value of each option that JAX offers as a context manager, or None if they cannot be read."""
     try:
         kind = type(jax.enable_x64)
-        values = {option: option.value for option in vars(jax).values() if isinstance(option, kind)}
+        values: _Settings = {option: option.value for option in vars(jax).values() if isinstance(option, kind)}
         values |= {option: option.value for option in _OWN_SETTINGS}
-        return {**values, jax.disable_jit: jax.config.jax_disable_jit}  # type: ignore[attr-defined, dict-item]
+        return {**values, jax.disable_jit: jax.config.jax_disable_jit}  # type: ignore[attr-defined]
     except AttributeError:
         return None
 
@@ -177,7 +180,7 @@ def with_jax_settings(function: Callable[P, T], device: jax.Device | None) -> Ca
 
     What JAX's context managers set, such as ``jax.enable_x64``, is local to a thread.
     """
-    wanted = {**(_settings() or {}), jax.default_device: device}
+    wanted: _Settings = {**(_settings() or {}), jax.default_device: device}
 
     def call(*arguments: P.args, **keywords: P.kwargs) -> T:
         present = _settings() or {}
@@ -262,7 +265,7 @@ def trace(
     """A function's program, the values of the program's ``closed_over``, and the shapes of the function's result."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
     try:
-        closed_over = tuple(x for x in traced.consts if isinstance(x, Tracer))
+        closed_over: tuple[Any, ...] = tuple(x for x in traced.consts if isinstance(x, Tracer))
         return _read_program(traced, {}), closed_over, shapes
     except (AttributeError, TypeError) as error:
         raise UnreadableProgram(
@@ -286,7 +289,8 @@ def _read_program(closed: Any, already_read: dict[int, TracedProgram]) -> Traced
     """Depending on the operation and on JAX's version, a jaxpr comes with its constants or has none."""
     if id(closed) in already_read:
         return already_read[id(closed)]
-    jaxpr, variables = getattr(closed, "jaxpr", closed), {}
+    jaxpr = getattr(closed, "jaxpr", closed)
+    variables: dict[object, Variable] = {}
 
     def read(atom: Any) -> Variable:
         return _variable(atom, atom.val) if hasattr(atom, "val") else variables[atom]
