@@ -3,27 +3,36 @@
 import re
 from typing import NamedTuple
 
-from jaxvpc.importers.nonmem.code import Program
+from jaxvpc.importers.nonmem.code import Interpreter
 from jaxvpc.importers.nonmem.graph import Node
 from jaxvpc.importers.nonmem.rows import Rows
 from jaxvpc.importers.nonmem.stream import Line, Stream
 from jaxvpc.study.records import starts
 
-_PHRASES = {"EVERY": -1, "NEW": 0, "OBS": 0, "ONCE": 1}
+_EVERY_RECORD, _SOME_RECORDS, _ONCE = -1, 0, 1
+_PHRASES = {"EVERY": _EVERY_RECORD, "NEW": _SOME_RECORDS, "OBS": _SOME_RECORDS, "ONCE": _ONCE}
 
 
 class Calling(NamedTuple):
+    """When a block of code is run.
+
+    Attributes:
+        flag: CALLFL. 0 runs $PK at each new time and $ERROR on observations, and 1 runs $PK once for a subject.
+        lines: The code, without the statement that sets the flag.
+    """
+
     flag: int
     lines: list[Line]
-    """The code without that statement."""
 
     @property
     def every_record(self) -> bool:
-        return self.flag == -1
+        return self.flag == _EVERY_RECORD
 
 
-def calling(stream: Stream, name: str) -> Calling:
-    flag, lines = -1, []
+def read_calling(stream: Stream, name: str) -> Calling:
+    """That of the record "PK" or "ERROR"."""
+    supported = (_EVERY_RECORD, _SOME_RECORDS, _ONCE) if name == "PK" else (_EVERY_RECORD, _SOME_RECORDS)
+    flag, lines = _EVERY_RECORD, []
     for line in stream.lines(name):
         text = line.text.upper()
         if match := re.fullmatch(r"\(? *CALLFL *= *(-?[0-9]) *\)?", text):
@@ -34,20 +43,20 @@ def calling(stream: Stream, name: str) -> Calling:
             line.refuse("this pseudo-statement is not supported.")
         else:
             lines.append(line)
-        if flag not in (-1, 0, int(name == "PK")):
+        if flag not in supported:
             line.refuse(f"CALLFL={flag} is not supported in ${name}.")
     return Calling(flag, lines)
 
 
-def held_inputs(pk: Calling, program: Program, rows: Rows) -> dict[str, Node]:
+def held_inputs(pk: Calling, code: Interpreter, rows: Rows) -> dict[str, Node]:
     """The data items as $PK last saw them, if it runs only for a new subject, or for a new time."""
     if pk.every_record:
         return {}
     columns = rows.columns
-    called = rows.first | (starts(columns["TIME"]) & (pk.flag == 0))
-    rows.table.refuse(
-        (columns.get("CALL", 0) != 0) | ((columns["EVID"] >= 3) & ~called),
-        lambda _: "CALL and resets are not supported together with CALLFL in $PK.",
+    called = rows.first | (starts(columns["TIME"]) & (pk.flag == _SOME_RECORDS))
+    rows.refuse(
+        (rows.item("CALL") != 0) | ((columns["EVID"] >= 3) & ~called),
+        "CALL and resets are not supported together with CALLFL in $PK.",
     )
-    items = {name: node.value for name, node in program.inputs.items() if node.op == "data"}
-    return {name: program.graph.leaf("data", rows.hold(column, called)) for name, column in items.items()}
+    items = {name: node.name for name, node in code.inputs.items() if node.op == "data"}
+    return {name: code.graph.leaf("data", rows.hold(column, called)) for name, column in items.items()}

@@ -13,48 +13,57 @@ from jaxvpc.importers.nonmem.stream import Option
 from jaxvpc.study.reading.decoding import decode, unpack
 from jaxvpc.study.reading.formats import read_file
 
+# Options of $DATA: those that change no value, and those that other files act on.
 _HARMLESS = ("NOWIDE", "WIDE", "CHECKOUT", "CHECKDATA", "REWIND", "NOREWIND", "LRECL", "NOFDATACSV")
 _READ_ELSEWHERE = ("TRANSLATE", "BLANKOK", "PRED_IGNORE_DATA")
 _SNIFFED = 4096
+"""A file with a NUL among this many first characters is no text."""
 
 
-class Cells(NamedTuple):
-    """Every record of the file, before any filter."""
+class DataCells(NamedTuple):
+    """Every record of the data file, before any filter.
+
+    Attributes:
+        text: The cells, indexed by line, with NULL's value in the empty ones.
+        empty: Which cells were empty.
+        absent: The data items that no line is long enough to have.
+        source: The file's name.
+    """
 
     text: pd.DataFrame
-    """Indexed by line, with NULL's value in the empty cells."""
     empty: pd.DataFrame
     absent: list[str]
-    """The data items that no line is long enough to have."""
     source: str
 
 
 def is_filter(option: Option) -> bool:
+    """Whether this is IGNORE or ACCEPT with a list of conditions, and not IGNORE with a comment character."""
     return (option.abbreviates("IGNORE") or option.abbreviates("ACCEPT")) and option.value.startswith("(")
 
 
 def as_numbers(column: pd.Series) -> Float[np.ndarray, " record"]:
-    """NaN where a cell is no Fortran number. A sign alone is 0, and 2-1 is 0.2."""
+    """Read cells as Fortran reads numbers, with NaN for any other text. A sign alone is 0, and 2-1 is 0.2."""
     codes, texts = pd.factorize(column)
     plain = pd.Series(texts, dtype=object).str.upper().str.replace("D", "E").replace({"+": "0", "-": "0"})
     values = pd.to_numeric(plain.str.replace(r"(?<=[0-9.])(?=[+-])", "E", regex=True), errors="coerce").to_numpy(float)
     return np.where(np.isinf(values), np.nan, values)[codes]
 
 
-def read_cells(path: Path, names: list[str], options: list[Option]) -> Cells:
-    """``options`` are those of $DATA."""
-    mark, null, most = "#", "0", None
+def read_cells(path: Path, names: list[str], options: list[Option]) -> DataCells:
+    """Read the data file. ``names`` are the columns of $INPUT, in order, and ``options`` those of $DATA."""
+    comment_mark, null, most_records = "#", "0", None
     for option in options:
         counts = option.abbreviates("RECORDS") or option.name.upper() in ("RECS", "NRECS", "NRECORDS")
         if option.abbreviates("IGNORE") and len(option.value) == 1:
-            mark = option.value
+            comment_mark = option.value
         elif option.abbreviates("NULL"):
             null = option.value.strip() or "0"
         elif counts and option.value.isdecimal():
-            most = int(option.value)
+            most_records = int(option.value)
         elif not any(map(option.abbreviates, (*_HARMLESS, *_READ_ELSEWHERE))) and not is_filter(option):
             option.line.refuse(f"the $DATA option {option.name or option.value} is not supported.")
-    comment = re.compile(r"\s*[A-Za-z@#]" if mark == "@" else re.escape(mark))
+    # IGNORE=@ drops each line that starts with a letter, such as a header.
+    comment = re.compile(r"\s*[A-Za-z@#]" if comment_mark == "@" else re.escape(comment_mark))
     text = decode(unpack(path)[0], path.name)
     # The suffix alone cannot tell: NONMEM's users call their text files .dta, which is also Stata's.
     if "\0" in text[:_SNIFFED]:
@@ -64,16 +73,17 @@ def read_cells(path: Path, names: list[str], options: list[Option]) -> Cells:
         for option in options:
             if option.abbreviates("BLANKOK") and re.search(r"\S[ \t]*\n[ \t]*\n\s*\S", text):
                 option.line.refuse(f"with BLANKOK, a blank line of {path.name} is a record of zeros. Delete those.")
-        rows = _rows_of_text(text, comment, len(names), unquote=mark != '"')
+        rows = _rows_of_text(text, comment, len(names), unquote=comment_mark != '"')
         first = text.partition("\n")[0].replace('"', "").lstrip("#@ ")
         # With spaces between its names, a header's words need not be one to a column.
         header = re.split("[,;\t]", first) if re.search("[,;\t]", first) else []
     _refuse_shifted(header, names, path.name)
     blank = [""] * len(names)
     cells = pd.DataFrame([(row + blank)[: len(names)] for row in rows.values()], pd.Index(list(rows)), names, object)
-    cells = cells[:most]
+    cells = cells[:most_records]
     empty = cells.isin(["", "."])
-    return Cells(cells.mask(empty, null), empty, names[max(map(len, rows.values()), default=0) :], path.name)
+    longest = max(map(len, rows.values()), default=0)
+    return DataCells(cells.mask(empty, null), empty, names[longest:], path.name)
 
 
 def _refuse_shifted(header: list[str], names: list[str], source: str) -> None:
@@ -89,15 +99,17 @@ def _refuse_shifted(header: list[str], names: list[str], source: str) -> None:
 
 
 def _rows_of_text(text: str, comment: re.Pattern[str], width: int, *, unquote: bool) -> dict[int, list[str]]:
+    """The cells of each line that is neither blank nor a comment, by its number. $INPUT has ``width`` items."""
     text = re.sub(r'"([^",;\s]*)"', r"\1", text.replace("\x1a", "")) if unquote else text
     skipped = re.compile(r"[\s,;.-]*$|" + comment.pattern)
     lines = {number: line for number, line in enumerate(text.split("\n"), 1) if not skipped.match(line)}
     separator = re.compile(r" *[,\t] *| +")
     # A spreadsheet that writes decimal commas puts semicolons or tabs between all its cells.
-    for own in ";\t":
-        if not all(line.count(own) >= max(width - 1, 1) and f",{own}" not in line for line in lines.values()):
+    for delimiter in ";\t":
+        least = max(width - 1, 1)
+        if not all(line.count(delimiter) >= least and f",{delimiter}" not in line for line in lines.values()):
             continue
-        separator = re.compile(f" *{own} *")
+        separator = re.compile(f" *{delimiter} *")
         if not any(re.search(r"\d\.\d", line) for line in lines.values()):
             lines = {number: re.sub(r"(?<=\d),(?=\d)", ".", line) for number, line in lines.items()}
     return {number: separator.split(line.strip(" ")) for number, line in lines.items()}

@@ -1,40 +1,14 @@
-"""Parse abbreviated code, and run it on symbols: each variable ends as a formula of the record's inputs."""
+"""Run abbreviated code on symbols: each variable ends as a formula of the record's inputs."""
 
 import functools
-import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
-
-import lark
 
 from jaxvpc.importers.nonmem.graph import Graph, Node
 from jaxvpc.importers.nonmem.stream import Line
+from jaxvpc.importers.nonmem.syntax import MAX_NESTING, RELATIONS, Tree, branches, operands, parse, statements, words
 
-MAX_NESTING = 50
-_GRAMMAR = r"""
-?start: assignment | "IF" "(" either ")" assignment -> conditional
-    | "IF" "(" either ")" "THEN" -> opening | "ELSEIF" "(" either ")" "THEN" -> otherwise_if
-assignment: variable "=" sum
-?either: both (".OR." both)*
-?both: negation (".AND." negation)*
-?negation: comparison | ".NOT." negation -> negated
-?comparison: sum (RELATION sum)?
-?sum: product (SIGN product)*
-?product: signed (FACTOR signed)*
-?signed: power | SIGN signed
-?power: atom ("**" signed)?
-?atom: NUMBER -> number | variable | "(" either ")"
-variable: NAME ("(" sum ("," sum)* ")")?
-RELATION: /\.(EQ|NE|LT|LE|GT|GE)N?\.|==|\/=|<=|>=|<|>/
-SIGN: /[+-]/
-FACTOR: /\*(?!\*)|\/(?!=)/
-NUMBER: /([0-9]+(\.(?![A-Z]+\.)[0-9]*)?|\.[0-9]+)([ED][+-]?[0-9]+)?/
-NAME: /[A-Z][A-Z0-9_]*/
-%ignore " "
-"""
-RELATIONS = {"==": "eq", "/=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 _OPERATIONS = {"+": "add", "-": "sub", "*": "mul", "/": "div"}
 _FUNCTIONS = {name: name.lower() for name in ("EXP", "LOG", "LOG10", "SQRT", "ABS", "SIN", "COS", "TAN", "TANH")} | {
     "ASIN": "arcsin",
@@ -47,129 +21,139 @@ _FUNCTIONS = {name: name.lower() for name in ("EXP", "LOG", "LOG10", "SQRT", "AB
     "MAX": "maximum",
     "MOD": "fmod",
 }
-_PARTIAL = ("log", "log10", "sqrt", "arcsin", "arccos", "gammaln", "exp", "pow")
-_OTHER_STATEMENT = re.compile(r"(?:IF *\((.*?)\) *)?(EXIT|RETURN|CALL|WRITE|PRINT|OPEN|CLOSE|REWIND)\b(?! *=)")
-_INDEXED = {"THETA": "theta", "ETA": "eta", "EPS": "eps", "ERR": "eps", "A": "state"}
-
-
-@functools.cache
-def _parser() -> lark.Lark:
-    return lark.Lark(_GRAMMAR, parser="lalr")
+_NOT_ALWAYS_FINITE = ("log", "log10", "sqrt", "arcsin", "arccos", "gammaln", "exp", "pow")
+_KEYWORD_STATEMENT = re.compile(
+    r"(?:IF *\((?P<condition>.*?)\) *)?(?P<keyword>EXIT|RETURN|CALL|WRITE|PRINT|OPEN|CLOSE|REWIND)\b(?! *=)"
+)
+_INDEXED = ("THETA", "ETA", "EPS", "ERR", "A")
+_EXITED = "EXIT "
+"""The variable that says whether an EXIT has been reached. With its space, it is no name that code can use."""
 
 
 @dataclass
-class _Block:
+class _OpenIf:
+    """An IF block whose ENDIF is still to come.
+
+    Attributes:
+        before: The variables as they were at the IF.
+        active: The condition under which the IF itself is reached.
+        condition: Its own condition.
+        line: Where it is.
+        after_then: The variables at the end of the first branch, once an ELSE has begun the second.
+        chained: Whether ELSE IF opened it, so that one ENDIF closes both it and the block around it.
+    """
+
     before: dict[str, Node]
     active: Node
     condition: Node
     line: Line
-    taken: dict[str, Node] | None = None
+    after_then: dict[str, Node] | None = None
     chained: bool = False
-    """It was opened by ELSE IF, and closes with the block around it."""
 
 
 @dataclass
-class Program:
-    """The state after the statements so far."""
+class Interpreter:
+    """Runs statements, and holds the variables that those so far have left.
+
+    Both branches of an IF are run, and their variables are merged by "select". A branch whose condition is known to
+    be false, such as one for ICALL 4, is only parsed.
+
+    Attributes:
+        graph: Makes the formulas.
+        inputs: What a name means until it is assigned. Indexed names are written as THETA(1).
+        replacements: Text to replace before parsing, from $ABBREVIATED and the parameters' labels.
+        integers: The variables that are declared to be integers.
+        variables: The formula of each variable that has been assigned.
+        lines: Where each variable was first assigned or, failing that, used.
+        skipped: Assignments that NONMEM runs only when it simulates, or not at all.
+        returns: Whether RETURN and EXIT just end the record's run, as in the pass for PRED_IGNORE_DATA.
+    """
 
     graph: Graph
     inputs: Mapping[str, Node]
-    """What a name means until it is assigned. Indexed names are written as THETA(1)."""
     replacements: Mapping[str, str]
     integers: frozenset[str] = frozenset()
-    """The variables that are declared to be."""
     variables: dict[str, Node] = field(default_factory=dict)
     lines: dict[str, Line] = field(default_factory=dict)
-    """Where each variable was first assigned or, failing that, used."""
     skipped: list[Line] = field(default_factory=list)
-    """Statements that NONMEM runs only when it simulates, or not at all."""
     returns: bool = False
-    """Whether RETURN and EXIT just end the record's run, as in the pass for PRED_IGNORE_DATA."""
 
     def __post_init__(self) -> None:
-        self._active, self._blocks = self.graph.true, list[_Block]()
+        self._active = self.graph.true  # The condition under which the current statement is reached.
+        self._open_ifs: list[_OpenIf] = []
 
-    def copy(self, inputs: Mapping[str, Node] | None = None) -> "Program":
+    def copy(self, inputs: Mapping[str, Node] | None = None) -> "Interpreter":
+        """An interpreter that goes on from here with these further inputs. The two share ``skipped``."""
         every = {**self.inputs, **(inputs or {})}
         return replace(self, inputs=every, variables=dict(self.variables), lines=dict(self.lines))
 
     @property
     def exits(self) -> Node:
         """The condition under which an EXIT is reached."""
-        return self.variables.get("EXIT ", self.graph.false)
+        return self.variables.get(_EXITED, self.graph.false)
 
     def value(self, name: str) -> Node:
+        """What a name means now. In NONMEM, a variable that is not yet set has its value from the record before."""
         return self.variables.get(name) or self.inputs.get(name) or self.graph.leaf("carried", name)
 
-    def run(self, lines: list[Line]) -> "Program":
-        for line in self._statements(lines):
+    def run(self, lines: list[Line]) -> "Interpreter":
+        """Run a block of code, and return this interpreter."""
+        for line in statements(lines, self.replacements):
             try:
                 self._execute(line)
             except RecursionError:
                 line.refuse(f"the statement is nested too deeply. The limit is {MAX_NESTING} levels.")
-        if self._blocks:
-            self._blocks[-1].line.refuse("this IF has no ENDIF.")
+        if self._open_ifs:
+            self._open_ifs[-1].line.refuse("this IF has no ENDIF.")
         return self
 
-    def _statements(self, lines: list[Line]) -> Iterator[Line]:
-        pending: list[Line] = []
-        for line in (line for line in lines if line.text):
-            pending.append(line)
-            if not line.text.endswith("&") or line is lines[-1]:
-                text = " ".join(part.text.strip("&") for part in pending).upper()
-                for old, new in self.replacements.items():
-                    text = re.sub(rf"(?<!\w){re.escape(old)}(?!\w)", new.replace("\\", ""), text)
-                yield pending[0]._replace(text=re.sub(r"^(ELSE|END) +(IF|DO)\b", r"\1\2", text))
-                pending = []
-        if pending:
-            pending[-1].refuse("& continues this line, and nothing follows.")
-
-    def _parse(self, line: Line, text: str) -> Any:
-        if max(itertools.accumulate((c == "(") - (c == ")") for c in text), default=0) > MAX_NESTING:
-            line.refuse(f"the parentheses are nested more than {MAX_NESTING} deep.")
-        try:
-            return _parser().parse(text)
-        except lark.UnexpectedInput as error:
-            line.refuse(f"{text[:80]!r} cannot be read, from {text[max(error.column - 1, 0) :][:20]!r} on.")
-
     def _execute(self, line: Line) -> None:
-        text, graph, dead = line.text, self.graph, self._active is self.graph.false
+        text = line.text
         if text.startswith('"'):
             line.refuse("verbatim Fortran is not supported.")
-        if other := _OTHER_STATEMENT.match(text):
-            reached = self._active
-            if other[1] is not None:
-                reached = graph(
-                    "and", reached, self._condition(self._parse(line, f"IF ({other[1]}) THEN").children[0], line)
-                )
-            if other[2] == "EXIT" or (other[2] == "RETURN" and self.returns):
-                self.variables["EXIT "] = graph("or", self.exits, graph.true if other[1] is None else reached)
-            elif other[2] in ("CALL", "RETURN") and reached is not graph.false:
-                line.refuse(f"{other[2]} is not supported outside a block for ICALL 4.")
+        if match := _KEYWORD_STATEMENT.match(text):
+            self._keyword_statement(match["keyword"], match["condition"], line)
         elif re.match(r"DO *WHILE *\(|ENDDO$", text):
-            if not dead:
+            if self._active is not self.graph.false:
                 line.refuse("DO WHILE is not supported outside a block for ICALL 4.")
-        elif text in ("ELSE", "ENDIF"):
-            self._otherwise(line) if text == "ELSE" else self._close(line)
+        elif text == "ELSE":
+            self._else(line)
+        elif text == "ENDIF":
+            self._end_if(line)
+        elif (tree := parse(text, line)).data == "assignment":
+            self._assign(tree, line)
+        elif tree.data == "conditional":
+            condition, assignment = branches(tree)
+            self._if(self._condition(condition, line), line, chained=False)
+            self._assign(assignment, line)
+            self._end_if(line)
         else:
-            tree = self._parse(line, text)
-            if tree.data == "otherwise_if":
-                self._otherwise(line)
-            if tree.data != "assignment":
-                self._open(self._condition(tree.children[0], line), line, chained=tree.data == "otherwise_if")
-            if tree.data in ("assignment", "conditional"):
-                self._assign(tree if tree.data == "assignment" else tree.children[1], line)
-            if tree.data == "conditional":
-                self._close(line)
+            chained = tree.data == "otherwise_if"
+            if chained:
+                self._else(line)
+            self._if(self._condition(branches(tree)[0], line), line, chained=chained)
 
-    def _assign(self, assignment: Any, line: Line) -> None:
-        target, expression = assignment.children
+    def _keyword_statement(self, keyword: str, condition: str | None, line: Line) -> None:
+        """EXIT, RETURN or CALL, alone or after an IF on the same line. Input and output change nothing."""
+        graph, reached = self.graph, self._active
+        if condition is not None:
+            (tree,) = branches(parse(f"IF ({condition}) THEN", line))
+            reached = graph("and", reached, self._condition(tree, line))
+        if keyword == "EXIT" or (keyword == "RETURN" and self.returns):
+            # Without a condition of its own it is plain true here, and each ENDIF then narrows that to its branch.
+            self.variables[_EXITED] = graph("or", self.exits, graph.true if condition is None else reached)
+        elif keyword in ("CALL", "RETURN") and reached is not graph.false:
+            line.refuse(f"{keyword} is not supported outside a block for ICALL 4.")
+
+    def _assign(self, assignment: Tree, line: Line) -> None:
+        target, expression = branches(assignment)
         if self._active is self.graph.false:
             self.skipped.append(line)
             return
         name = self._name(target, line)
-        is_input = self.inputs.get(name, self.graph.zero).op != "constant"
-        if is_input or name.partition("(")[0] not in (name, "DADT", "A_0"):
+        # The inputs that are constants are flags such as NPDE_MODE, which the code may set.
+        is_input = name in self.inputs and self.inputs[name].op != "constant"
+        if is_input or ("(" in name and not name.startswith(("DADT(", "A_0("))):
             line.refuse(f"{name} cannot be assigned here.")
         if name not in self.variables:
             self.lines[name] = line
@@ -178,101 +162,116 @@ class Program:
             value = self.graph("trunc", value)
         self.variables[name] = self.graph("select", self.exits, self.value(name), value) if self.returns else value
 
-    def _open(self, condition: Node, line: Line, *, chained: bool) -> None:
-        if sum(not block.chained for block in self._blocks) >= MAX_NESTING:
+    def _if(self, condition: Node, line: Line, *, chained: bool) -> None:
+        if sum(not block.chained for block in self._open_ifs) >= MAX_NESTING:
             line.refuse(f"the IF blocks are nested more than {MAX_NESTING} deep.")
-        self._blocks.append(_Block(dict(self.variables), self._active, condition, line, chained=chained))
+        self._open_ifs.append(_OpenIf(dict(self.variables), self._active, condition, line, chained=chained))
         self._active = self.graph("and", self._active, condition)
 
-    def _otherwise(self, line: Line) -> None:
-        if not self._blocks or self._blocks[-1].taken is not None:
+    def _else(self, line: Line) -> None:
+        if not self._open_ifs or self._open_ifs[-1].after_then is not None:
             line.refuse("this ELSE has no IF.")
-        block = self._blocks[-1]
-        block.taken, self.variables = self.variables, dict(block.before)
+        block = self._open_ifs[-1]
+        block.after_then, self.variables = self.variables, dict(block.before)
         self._active = self.graph("and", block.active, self.graph("not", block.condition))
 
-    def _close(self, line: Line) -> None:
-        if not self._blocks:
+    def _end_if(self, line: Line) -> None:
+        if not self._open_ifs:
             line.refuse("this ENDIF has no IF.")
         while True:
-            block = self._blocks.pop()
-            first, second = (self.variables, block.before) if block.taken is None else (block.taken, self.variables)
-            self.variables = {}
-            merged = first | second
-            for name in (name for name in merged if first.get(name) is not second.get(name)):
-                absent = self.graph.false if name == "EXIT " else self.value(name)
-                merged[name] = self.graph("select", block.condition, first.get(name, absent), second.get(name, absent))
-            self.variables, self._active = merged, block.active
+            block = self._open_ifs.pop()
+            if block.after_then is None:
+                self.variables = self._merged(block.condition, self.variables, block.before)
+            else:
+                self.variables = self._merged(block.condition, block.after_then, self.variables)
+            self._active = block.active
             if not block.chained:
                 return
 
-    def _name(self, tree: Any, line: Line) -> str:
-        name, *indices = tree.children
-        if not indices:
-            return str(name)
-        index = self._number(indices[0], line)
-        if len(indices) > 1 or index.op != "constant" or not float(index.value).is_integer():
-            line.refuse(f"{name}(...) is not a supported function, or its index is not a plain whole number.")
-        return f"{name}({int(index.value)})"
+    def _merged(self, condition: Node, if_true: dict[str, Node], if_false: dict[str, Node]) -> dict[str, Node]:
+        """The variables after an IF, from those at the end of each branch."""
+        graph, merged = self.graph, if_true | if_false
+        for name in merged:
+            if if_true.get(name) is not if_false.get(name):
+                unassigned = graph.false if name == _EXITED else self.inputs.get(name) or graph.leaf("carried", name)
+                merged[name] = graph("select", condition, if_true.get(name, unassigned), if_false.get(name, unassigned))
+        return merged
 
-    def _condition(self, tree: Any, line: Line) -> Node:
-        graph, parts = self.graph, tree.children
+    def _name(self, variable: Tree, line: Line) -> str:
+        """A variable's name, with any index worked out, as in THETA(1)."""
+        (name,), indices = words(variable), branches(variable)
+        if not indices:
+            return name
+        index = self._number(indices[0], line)
+        if len(indices) > 1 or index.op != "constant" or not float(index.number).is_integer():
+            line.refuse(f"{name}(...) is not a supported function, or its index is not a plain whole number.")
+        return f"{name}({int(index.number)})"
+
+    def _condition(self, tree: Tree, line: Line) -> Node:
+        graph, children = self.graph, branches(tree)
         if self._active is graph.false:
             return graph.false
         if tree.data in ("either", "both"):
             join = functools.partial(graph, "or" if tree.data == "either" else "and")
-            return functools.reduce(join, (self._condition(part, line) for part in parts))
+            return functools.reduce(join, (self._condition(child, line) for child in children))
         if tree.data == "negated":
-            return graph("not", self._condition(parts[0], line))
+            return graph("not", self._condition(children[0], line))
         if tree.data != "comparison":
             line.refuse("a condition must compare two values.")
-        return graph(RELATIONS.get(parts[1], parts[1][1:3].lower()), *(self._number(part, line) for part in parts[::2]))
+        (relation,) = words(tree)
+        op = RELATIONS.get(relation, relation[1:3].lower())  # .GT. is "gt".
+        return graph(op, *(self._number(child, line) for child in children))
 
-    def _call(self, op: str, *args: Node) -> Node:
-        """A branch that is not taken works on harmless values, and so leaves no NaN in a gradient."""
-        if op in _PARTIAL:
+    def _number(self, tree: Tree, line: Line) -> Node:
+        """The formula of an arithmetic expression."""
+        if tree.data == "number":
+            return self.graph.constant(float(words(tree)[0].replace("D", "E")))
+        if tree.data in ("sum", "product"):
+            return self._left_to_right(tree, line)
+        if tree.data == "signed":
+            value = self._number(branches(tree)[0], line)
+            return self.graph("neg", value) if words(tree) == ["-"] else value
+        if tree.data == "power":
+            return self._guarded("pow", *(self._number(child, line) for child in branches(tree)))
+        if tree.data != "variable":
+            line.refuse("a condition stands where a number is needed.")
+        return self._variable_or_call(tree, line)
+
+    def _left_to_right(self, tree: Tree, line: Line) -> Node:
+        """A sum or a product. Fortran truncates a quotient for as long as all the operands are integers."""
+        first, *rest = branches(tree)
+        value, whole = self._number(first, line), self._is_integer(first)
+        for sign, operand in zip(words(tree), rest, strict=True):
+            value = self._guarded(_OPERATIONS[sign], value, self._number(operand, line))
+            whole = whole and self._is_integer(operand)
+            if whole and sign == "/":
+                value = self.graph("trunc", value)
+        return value
+
+    def _variable_or_call(self, tree: Tree, line: Line) -> Node:
+        (word,), arguments = words(tree), branches(tree)
+        function = word if word in _FUNCTIONS else word.removeprefix("D")  # DEXP is EXP in double precision.
+        if arguments and function in _FUNCTIONS:
+            op, args = _FUNCTIONS[function], [self._number(argument, line) for argument in arguments]
+            if op in ("minimum", "maximum") and len(args) > 1:
+                return functools.reduce(functools.partial(self.graph, op), args)
+            if len(args) != (2 if op in ("minimum", "maximum", "fmod") else 1):
+                line.refuse(f"{word} has the wrong number of arguments.")
+            return self._guarded(op, *args)
+        name = self._name(tree, line)
+        if arguments and name not in self.inputs and name not in self.variables:
+            line.refuse(f"{name} is not defined here." if word in _INDEXED else f"{word}(...) is not supported.")
+        self.lines.setdefault(name, line)
+        return self.value(name)
+
+    def _guarded(self, op: str, *args: Node) -> Node:
+        """An operation that works on harmless values where its branch is not taken, to leave no NaN in a gradient."""
+        if op in _NOT_ALWAYS_FINITE:
             args = (self.graph("guard", self._active, args[0]), *args[1:])
         elif op in ("div", "fmod"):
             args = (args[0], self.graph("guard", self._active, args[1]))
         return self.graph(op, *args)
 
-    def _is_integer(self, tree: lark.Tree[lark.Token]) -> bool:
+    def _is_integer(self, tree: Tree) -> bool:
         """Whether Fortran does this in whole numbers. NM-TRAN makes every constant a real one."""
-        if not self.integers:
-            return False
-        operands = tree.scan_values(lambda token: isinstance(token, lark.Token) and token.type in ("NAME", "NUMBER"))
-        return all(token in self.integers for token in operands)
-
-    def _number(self, tree: Any, line: Line) -> Node:
-        graph, parts = self.graph, tree.children
-        if tree.data == "number":
-            return graph.constant(float(parts[0].replace("D", "E")))
-        if tree.data in ("sum", "product"):
-            value, whole = self._number(parts[0], line), self._is_integer(parts[0])
-            for sign, part in zip(parts[1::2], parts[2::2], strict=True):
-                value = self._call(_OPERATIONS[sign], value, self._number(part, line))
-                whole = whole and self._is_integer(part)
-                if whole and sign == "/":
-                    value = graph("trunc", value)
-            return value
-        if tree.data == "signed":
-            return graph("neg", self._number(parts[1], line)) if parts[0] == "-" else self._number(parts[1], line)
-        if tree.data == "power":
-            return self._call("pow", *(self._number(part, line) for part in parts))
-        if tree.data != "variable":
-            line.refuse("a condition stands where a number is needed.")
-        function = parts[0] if parts[0] in _FUNCTIONS else parts[0].removeprefix("D")
-        if len(parts) > 1 and function in _FUNCTIONS:
-            op, args = _FUNCTIONS[function], [self._number(part, line) for part in parts[1:]]
-            if op in ("minimum", "maximum") and len(args) > 1:
-                return functools.reduce(functools.partial(graph, op), args)
-            if len(args) != 1 + (op in ("minimum", "maximum", "fmod")):
-                line.refuse(f"{parts[0]} has the wrong number of arguments.")
-            return self._call(op, *args)
-        name = self._name(tree, line)
-        if len(parts) > 1 and name not in self.inputs and name not in self.variables:
-            line.refuse(
-                f"{name} is not defined here." if parts[0] in _INDEXED else f"{parts[0]}(...) is not supported."
-            )
-        self.lines.setdefault(name, line)
-        return self.value(name)
+        return bool(self.integers) and self.integers.issuperset(operands(tree))

@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxvpc.errors import StudyError
-from jaxvpc.importers.nonmem.cells import Cells, as_numbers, read_cells
+from jaxvpc.importers.nonmem.cells import DataCells, as_numbers, read_cells
 from jaxvpc.importers.nonmem.filters import Filter, Mask, read_filters
 from jaxvpc.importers.nonmem.stream import Option, Stream
 from jaxvpc.study.reading.clock import elapsed_hours
@@ -18,6 +18,7 @@ from jaxvpc.study.records import starts
 from jaxvpc.study.table import STANDARD, Table, whole_if_possible
 
 _DATES = {"DATE": "mdy", "DAT1": "dmy", "DAT2": "ymd", "DAT3": "ydm"}
+"""The reserved names of a date, each with its order of month, day and year."""
 _UNSUPPORTED = {
     "CONT": (0, "continues an event on the next record"),
     "REPL_": (1, "repeats a subject"),
@@ -31,15 +32,24 @@ _CLOCK_DIGITS = 2
 
 
 @dataclass(frozen=True, eq=False)
-class Dataset:
+class InputData:
+    """A run's data file, with what its control stream says about it.
+
+    Attributes:
+        stream: The control stream.
+        path: The file.
+        cells: All of its records, as text.
+        names: The column of every name in $INPUT, dropped or not. A dropped column is called "dropped 3" or so.
+        filters: Those of $DATA.
+        ignored: The filter of PRED_IGNORE_DATA. It is kept apart as it acts later, once NM-TRAN has translated times.
+    """
+
     stream: Stream
     path: Path
-    cells: Cells
+    cells: DataCells
     names: dict[str, str]
-    """The column of every name in $INPUT, dropped or not."""
     filters: list[Filter]
     ignored: Filter | None = None
-    """That of PRED_IGNORE_DATA, which acts once NM-TRAN has translated the times."""
 
     @property
     def synonyms(self) -> dict[str, str]:
@@ -56,6 +66,7 @@ class Dataset:
         return self.cells.text.filter(["TIME", *_DATES])
 
     def passing(self, filters: list[Filter]) -> Mask:
+        """Which of the file's records none of these filters drops."""
         return ~np.any([np.zeros(len(self.cells.text), bool), *(one.drops for one in filters)], axis=0)
 
     @cached_property
@@ -72,8 +83,8 @@ class Dataset:
         _refuse_unsupported(table, self.stream)
         return table
 
-    def with_records(self, restored: Mask, values: dict[str, Float[np.ndarray, " record"]]) -> "Dataset":
-        """With some records back in, whatever the filters say, and with other values in some of their cells."""
+    def with_records(self, restored: Mask, values: dict[str, Float[np.ndarray, " record"]]) -> "InputData":
+        """The same data with some records back in, whatever the filters say, and with ``values`` in their cells."""
         text = self.cells.text.copy()
         for name, column in values.items():
             text.loc[restored, name] = [repr(value) for value in column[restored].tolist()]
@@ -82,8 +93,8 @@ class Dataset:
         return replace(self, cells=self.cells._replace(text=text), filters=filters, ignored=ignored)
 
 
-def read_dataset(stream: Stream, folders: list[Path], data: Path | None) -> Dataset:
-    """The file of $DATA is taken from the first of ``folders`` that has it, unless ``data`` gives another."""
+def read_dataset(stream: Stream, folders: list[Path], data: Path | None) -> InputData:
+    """Read the file of $DATA from the first of ``folders`` that has it, unless ``data`` gives another."""
     inputs, options = stream.options("INPUT"), stream.options("DATA")
     if not inputs or not options:
         stream.refuse("it needs $INPUT and $DATA.")
@@ -97,7 +108,7 @@ def read_dataset(stream: Stream, folders: list[Path], data: Path | None) -> Data
         where = data or folders[0] / options[0].name
         options[0].line.refuse(f"the data file {where} cannot be opened. Give its place with data=.")
     cells = read_cells(path, columns, options[1:])
-    return Dataset(stream, path, cells, names, read_filters(cells, options[1:], names))
+    return InputData(stream, path, cells, names, read_filters(cells, options[1:], names))
 
 
 def _find(name: str, folders: list[Path]) -> Path:
@@ -115,8 +126,11 @@ def _read_input(inputs: list[Option]) -> tuple[list[str], dict[str, str]]:
     columns, names = list[str](), dict[str, str]()
     for place, option in enumerate(inputs):
         words = [word for word in (option.name.upper(), option.value.upper()) if word]
-        kept = sorted((word for word in words if word not in ("DROP", "SKIP")), key=lambda word: word not in _RESERVED)
+        kept = [word for word in words if word not in ("DROP", "SKIP")]
+        # Of two synonyms, as in CONC=DV, the reserved one names the column.
+        kept.sort(key=lambda word: word not in _RESERVED)
         name = {"L1": "ID"}.get(kept[0], kept[0]) if kept else ""
+        # DATE=DROP hides the date from the code, and NM-TRAN still reads it for the times.
         if len(kept) < len(words) and name not in _DATES:
             name = f"dropped {place}"
             names = dict.fromkeys(kept, name) | names
@@ -129,6 +143,7 @@ def _read_input(inputs: list[Option]) -> tuple[list[str], dict[str, str]]:
 
 
 def _as_numbers(table: Table, stream: Stream) -> Table:
+    """Turn the cells into numbers, and dates and clock times into hours, as NM-TRAN does."""
     cells = table.frame
     numbers = {name: as_numbers(cells[name]) for name in cells.columns if name not in _DATES}
     date = next((name for name in _DATES if name in cells), None)
@@ -137,12 +152,12 @@ def _as_numbers(table: Table, stream: Stream) -> Table:
         evid = numbers.get("EVID", np.zeros(len(cells)))
         hours = elapsed_hours(table.assign(EVID=evid), date, _DATES.get(date or ""), mixed=True)
         # The clock starts again with each subject and, under PREDPP, at each reset.
-        first = starts(numbers["ID"]) | (np.isin(evid, (3, 4)) & (not stream.all("PRED")))
+        first = starts(numbers["ID"]) | (np.isin(evid, (3, 4)) & stream.uses_predpp)
         numbers["TIME"] = hours - hours[first][np.cumsum(first) - 1]
         clocked.append("TIME")
     if "II" in cells and cells["II"].str.contains(":").any():
-        parts = cells["II"].str.extract(r"^([0-9]*):([0-9]+)(?::([0-9]+))?$").replace("", "0").astype(float)
-        hours = (parts[0] + parts[1] / 60 + parts[2].fillna(0) / 3600).to_numpy()
+        clock = cells["II"].str.extract(r"^([0-9]*):([0-9]+)(?::([0-9]+))?$").replace("", "0").astype(float)
+        hours = (clock[0] + clock[1] / 60 + clock[2].fillna(0) / 3600).to_numpy()
         numbers["II"] = np.where(np.isnan(hours), numbers["II"], hours)
         clocked.append("II")
     for name, values in numbers.items():
@@ -164,6 +179,7 @@ def _translations(options: list[Option], columns: list[str]) -> dict[str, tuple[
     found = {}
     for option in (option for option in options if option.abbreviates("TRANSLATE")):
         for written in option.value.strip("()").upper().split(","):
+            # TIME/24, TIME/24.000 and TIME/24/3: the last two keep three decimals.
             match = re.fullmatch(r"\s*(TIME|II)\s*/\s*([1-9][0-9]*)(?:\.([0-9]*))?\s*(?:/\s*([0-9]{1,2}))?\s*", written)
             if match is None or match[1] not in columns:
                 option.line.refuse(f"TRANSLATE={option.value} cannot be read.")
@@ -173,9 +189,12 @@ def _translations(options: list[Option], columns: list[str]) -> dict[str, tuple[
 
 
 def _refuse_unsupported(table: Table, stream: Stream) -> None:
-    for name, (idle, effect) in _UNSUPPORTED.items():
+    def refuse_item(name: str, idle: int, effect: str) -> None:
         message = f"{name} {effect}, which is not supported. If it means something else, rename it in $INPUT."
-        table.refuse(table.numbers(name, default=idle) != idle, lambda _, message=message: message)  # type: ignore[misc]
-    if not stream.all("PRED"):
+        table.refuse(table.numbers(name, default=idle) != idle, lambda _: message)
+
+    for name, (idle, effect) in _UNSUPPORTED.items():
+        refuse_item(name, idle, effect)
+    if stream.uses_predpp:
         evid = table.numbers("EVID", default=0)
         table.refuse(~np.isin(evid, range(5)), lambda i: f"EVID is {evid[i]:g}, and NONMEM takes 0 to 4.")

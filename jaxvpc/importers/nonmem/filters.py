@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from jaxvpc.importers.nonmem.cells import Cells, as_numbers, is_filter
-from jaxvpc.importers.nonmem.code import RELATIONS
+from jaxvpc.importers.nonmem.cells import DataCells, as_numbers, is_filter
 from jaxvpc.importers.nonmem.stream import Option
+from jaxvpc.importers.nonmem.syntax import RELATIONS
 
 _CONDITION = re.compile(
     r"\s*([A-Za-z]\w*?)\s*(\.(?:EQ|NE|LT|LE|GT|GE)N?\.|==|/=|<=|>=|<|>|=|\s)\s*(\S+)\s*", re.IGNORECASE
@@ -20,19 +20,23 @@ Mask = Bool[np.ndarray, " record"]
 
 
 class Filter(NamedTuple):
-    """One reason to leave records out."""
+    """One reason to leave records out.
+
+    Attributes:
+        written: The condition, as the stream has it.
+        drops: The records that it drops, among all of the file's, whether or not another filter drops them too.
+        column: The column that it looks at, if that is only one.
+        floor: The number below which it drops a record, if that is what it does.
+    """
 
     written: str
     drops: Mask
-    """Of all the file's records, also those that another filter drops."""
     column: str | None = None
-    """The only one that it looks at."""
     floor: float | None = None
-    """The number below which it drops a record, if that is what it does."""
 
 
-def read_filters(cells: Cells, options: list[Option], synonyms: dict[str, str]) -> list[Filter]:
-    """One for each condition of IGNORE, and one for those of ACCEPT together."""
+def read_filters(cells: DataCells, options: list[Option], synonyms: dict[str, str]) -> list[Filter]:
+    """One filter for each condition of IGNORE, and one for all of ACCEPT, which keeps a record that meets any."""
     filters, accepting = list[Filter](), list[Filter]()
     left = np.ones(len(cells.text), bool)
     for option in filter(is_filter, options):
@@ -48,8 +52,8 @@ def read_filters(cells: Cells, options: list[Option], synonyms: dict[str, str]) 
     return filters + accepting
 
 
-def _read_condition(written: str, option: Option, cells: Cells, synonyms: dict[str, str], left: Mask) -> Filter:
-    """As in NONMEM, .EQ. and .NE. compare text, and all other operators compare numbers.
+def _read_condition(written: str, option: Option, cells: DataCells, synonyms: dict[str, str], left: Mask) -> Filter:
+    """Apply one condition. As in NONMEM, .EQ. and .NE. compare text, and all other operators compare numbers.
 
     Only the cells of the records that are ``left`` by the earlier conditions must suit it.
     """
@@ -57,7 +61,8 @@ def _read_condition(written: str, option: Option, cells: Cells, synonyms: dict[s
     if match is None or match[1].upper() not in synonyms or re.search(r"\.(OR|AND)\.", match[3].upper()):
         option.line.refuse(f"the condition {written!r} is not one data item compared with one value.")
     name, relation, value = synonyms[match[1].upper()], match[2].upper().strip(), match[3].strip("'\"")
-    column, comparison = cells.text[name], RELATIONS.get(relation) or relation[1:3].lower() or "eq"
+    column = cells.text[name]
+    comparison = RELATIONS.get(relation) or relation[1:3].lower() or "eq"  # An = or a space stands for .EQ.
     accepts, floor = option.abbreviates("ACCEPT"), None
     if comparison in ("eq", "ne") and not relation.endswith("N."):
         if (left & cells.empty[name] & ((column == value) | (value == "."))).any():

@@ -12,6 +12,7 @@ from jaxvpc.files import FilePath
 from jaxvpc.study.reading.decoding import read_text
 
 _FINAL = -1_000_000_000
+"""The ITERATION of the row of the .ext that has the final estimates."""
 
 
 def _sections(path: Path) -> list[tuple[str, str]]:
@@ -21,6 +22,7 @@ def _sections(path: Path) -> list[tuple[str, str]]:
 
 
 def _parse(text: str, source: str) -> pd.DataFrame:
+    """Read a header and its rows. Repeats of the header, and of a column, are dropped."""
     header, _, body = text.strip().partition("\n")
     names = re.findall(r"[^\s,(]+(?:\([^)]*\))?", header)
     if not names or not names[0][0].isalpha():
@@ -28,6 +30,7 @@ def _parse(text: str, source: str) -> pd.DataFrame:
     body = body.replace(header.strip(), "")
     # Fortran drops the E from an exponent of three digits.
     body = re.sub(r"(?<=\d)(?=[+-]\d{3}\b)", "E", body) if re.search(r"\d[+-]\d{3}\b", body) else body
+    # A FORMAT may put commas between the cells. The comma in a name such as OMEGA(2,1) stays.
     body = re.sub(r",(?!\d+\))", " ", body) if "," in body else body
     try:
         table = pd.read_csv(io.StringIO(body), sep=r"\s+", header=None).set_axis(names, axis=1)
@@ -40,21 +43,35 @@ def _parse(text: str, source: str) -> pd.DataFrame:
 
 
 def read_nonmem_table(path: FilePath) -> pd.DataFrame:
-    """The file of a $TABLE record, with all its sub-problems one after another.
+    """Read the file of a $TABLE record.
 
     ``compare_predictions`` and ``Replicates.from_table`` take the result, or the path itself.
+
+    Args:
+        path: The file, which must have a header of names.
+
+    Returns:
+        Its columns as floats, with the rows of all its sub-problems one after another.
+
+    Raises:
+        StudyError: If it has no header, or is cut short.
     """
     path = Path(path).expanduser()
     return _parse("".join(body for _, body in _sections(path)), path.name)
 
 
-class Step(NamedTuple):
-    """One estimation step's table."""
+class StepTable(NamedTuple):
+    """One estimation step's table in a .ext, .phi or .cov file.
+
+    Attributes:
+        number: Its TABLE NO., or None where the file has no titles.
+        resampled: Whether it is from the SIR of $COVARIANCE, which follows the last step and keeps its estimates.
+        text: The header and the rows.
+        source: The file's name.
+    """
 
     number: int | None
-    """None where the file has no titles."""
     resampled: bool
-    """It is from the SIR of $COVARIANCE, which follows the last step and leaves its estimates as they are."""
     text: str
     source: str
 
@@ -71,8 +88,8 @@ class Step(NamedTuple):
         return table[table["ITERATION"] == _FINAL].iloc[-1]
 
 
-def read_steps(path: Path | None) -> list[Step]:
-    """Those of the first problem."""
+def read_steps(path: Path | None) -> list[StepTable]:
+    """The tables of the first problem in a .ext, .phi or .cov file; none if there is no file."""
     if path is None:
         return []
     if not (sections := _sections(path)):
@@ -81,19 +98,20 @@ def read_steps(path: Path | None) -> list[Step]:
     for title, body in sections:
         if not re.search(r"\bProblem=(?!1\b)", title):
             number = re.match(r"TABLE NO\. *([0-9]{1,9})", title)
-            steps.append(Step(int(number[1]) if number else None, "(SIR)" in title, body, path.name))
+            steps.append(StepTable(int(number[1]) if number else None, "(SIR)" in title, body, path.name))
     return steps
 
 
 class Estimation(NamedTuple):
-    """What the last estimation step left."""
+    """What the last estimation step left: its ``final`` estimates, and its tables in the .phi and the .cov."""
 
     final: pd.Series
-    phi: Step | None
-    cov: Step | None
+    phi: StepTable | None
+    cov: StepTable | None
 
 
 def read_estimation(ext: Path | None, phi: Path | None, cov: Path | None) -> Estimation | None:
+    """Read what the last estimation step left. None if there is no .ext, or it has no such step."""
     steps = [step for step in read_steps(ext) if not step.resampled]
     if not steps:
         return None

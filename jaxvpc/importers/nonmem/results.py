@@ -24,12 +24,25 @@ class _Place(NamedTuple):
         return self.folder / f"{self.root}{suffix}"
 
 
-class Results(NamedTuple):
+class ResultFiles(NamedTuple):
+    """The files that a run wrote, each of which may be missing.
+
+    Attributes:
+        ext: The estimates.
+        phi: The subjects' effects.
+        cov: The covariance of the estimates.
+        folders: Where to look for the files of $TABLE, in this order.
+    """
+
     ext: Path | None
     phi: Path | None
     cov: Path | None
     folders: list[Path]
-    """Where to look for the files of $TABLE, in this order."""
+
+
+def no_results(path: Path) -> ResultFiles:
+    """For a control stream whose estimates are not there, or are not to be used. It may still have tables."""
+    return ResultFiles(None, None, None, [path.parent, path.with_suffix("")])
 
 
 def data_folders(path: Path) -> list[Path]:
@@ -41,8 +54,8 @@ def data_folders(path: Path) -> list[Path]:
     return [path.parent, own] if own.is_dir() else [path.parent]
 
 
-def find_results(path: Path, stream: Stream, folder: Path | None) -> Results:
-    """Those of the stream's last estimation step. ``folder`` is the user's own choice of where they are."""
+def find_results(path: Path, stream: Stream, folder: Path | None) -> ResultFiles:
+    """Find the files of the last estimation step of the stream at ``path``. ``folder`` is the user's ``results=``."""
     if folder is None:
         places = [_Place(path.parent, path.stem), _Place(path.with_suffix(""), path.stem), *_psn_places(path, stream)]
     else:
@@ -51,14 +64,14 @@ def find_results(path: Path, stream: Stream, folder: Path | None) -> Results:
     if not found:
         if folder is not None:
             raise ModelError(f"results= is {folder}, which has no {path.stem}.ext or {_PSN_ROOT}.ext.")
-        return Results(None, None, None, [path.parent, path.with_suffix("")])
+        return no_results(path)
     chosen = _choose(found, path)
     if chosen.folder != path.parent:
         _require_same_code(stream, chosen, path.suffix)
     # PsN may have copied the .ext back, and left the others in its own folder.
     same = [chosen, *(place for place, ext in found.items() if _identical(ext, found[chosen]))]
     phi, cov = (next((x.file(suffix) for x in same if x.file(suffix).is_file()), None) for suffix in (".phi", ".cov"))
-    return Results(found[chosen], phi, cov, [*(place.folder for place in same), path.parent])
+    return ResultFiles(found[chosen], phi, cov, [*(place.folder for place in same), path.parent])
 
 
 def _raw_output(place: _Place, stream: Stream) -> Path | None:
@@ -84,7 +97,7 @@ def _raw_output(place: _Place, stream: Stream) -> Path | None:
 
 
 def _psn_places(path: Path, stream: Stream) -> list[_Place]:
-    """PsN's folders may have any name, and with -model_subdir they lie one folder down."""
+    """The folders in which PsN has run this stream. They may have any name, and with -model_subdir lie one down."""
     places = []
     for parent in (path.parent, path.with_suffix("")):
         for folder in sorted(parent.glob("*/NM_run*")):
@@ -117,7 +130,7 @@ def _choose(found: dict[_Place, Path], path: Path) -> _Place:
     latest = [place for place in by_psn if any(_identical(place.file(".lst"), one) for one in listings)]
     if len(latest) == 1:
         return latest[0]
-    if by_psn == others:
+    if by_psn == others:  # The one result outside PsN's folders is the one that it copied back.
         return first
     raise ModelError(
         f"{path.name} has different results in {listing(str(place.folder) for place in found)}. "
@@ -126,23 +139,28 @@ def _choose(found: dict[_Place, Path], path: Path) -> _Place:
 
 
 def _copy_of_stream(place: _Place, suffix: str) -> Path | None:
+    """The copy of the control stream that bbr or PsN ran there, if any."""
     return next((place.file(one) for one in (suffix, ".mod") if place.file(one).is_file()), None)
 
 
 def _same_text(first: Stream, second: Stream, names: tuple[str, ...] | None) -> bool:
-    """In the named records, or in all but the title and the data file's place, which the tools change."""
+    """Whether two streams agree, but for spaces and comments, in the named records.
+
+    Without ``names``, that is in all but the title and the data file's place, which the tools change.
+    """
 
     def text(stream: Stream) -> str:
         records = [x for x in stream.records if (x.name in names if names else x.name not in ("PROBLEM", "DATA"))]
-        parts = [line.text for record in records for line in record.lines]
+        pieces = [line.text for record in records for line in record.lines]
         if names is None:
-            parts += [option.name + option.value for option in stream.options("DATA")[1:]]
-        return re.sub(r"[\s&]", "", "".join(parts)).upper()
+            pieces += [option.name + option.value for option in stream.options("DATA")[1:]]
+        return re.sub(r"[\s&]", "", "".join(pieces)).upper()
 
     return text(first) == text(second)
 
 
 def _require_same_code(stream: Stream, place: _Place, suffix: str) -> None:
+    """Refuse results whose own copy of the stream has other code than the stream has now."""
     copy = _copy_of_stream(place, suffix)
     if copy is not None and not _same_text(read_stream(copy), stream, _CODE):
         stream.refuse(

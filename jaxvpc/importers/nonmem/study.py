@@ -3,9 +3,10 @@
 import numpy as np
 import pandas as pd
 
-from jaxvpc.importers.nonmem.advans import Compartments
 from jaxvpc.importers.nonmem.endpoints import MISREAD
-from jaxvpc.importers.nonmem.observation import LowerLimit
+from jaxvpc.importers.nonmem.filters import Mask
+from jaxvpc.importers.nonmem.formulas import ModelFormulas
+from jaxvpc.importers.nonmem.m3 import LowerLimit
 from jaxvpc.importers.nonmem.rows import Rows
 from jaxvpc.study.reading.read import study_from
 from jaxvpc.study.study import Study
@@ -22,8 +23,10 @@ def study_names(rows: Rows, read: list[str], *, predpp: bool) -> dict[str, str]:
 
     A name to which a study would give another meaning, or other values, gets the suffix _DATA.
     """
-    changed = [*MISREAD, *_REWRITTEN, *([] if predpp else STANDARD[3:])]
-    if predpp and _own_steady_state(rows).any():
+    changed = [*MISREAD, *_REWRITTEN]
+    if not predpp:  # In $PRED, AMT and the like are plain covariates.
+        changed += [name for name in STANDARD if name not in ("ID", "TIME", "DV")]
+    elif _own_steady_state(rows).any():
         changed.append("RATE")
     names = [*(name for name in read if name in rows.columns), *rows.table.frame.columns.drop("DV")]
     return {
@@ -31,28 +34,28 @@ def study_names(rows: Rows, read: list[str], *, predpp: bool) -> dict[str, str]:
     }
 
 
-def build_study(rows: Rows, names: dict[str, str], parts: Compartments | None, limit: LowerLimit | None) -> Study:
-    """``names`` are those of ``study_names``."""
-    columns, observed = rows.columns, rows.observed
+def build_study(rows: Rows, formulas: ModelFormulas, limit: LowerLimit | None) -> Study:
+    """The run's records, with the columns that the formulas read, each dose's compartment, and any censoring."""
+    columns, observed, compartments = rows.columns, rows.observed, formulas.compartments
     count = pd.Series(rows.first).groupby(np.cumsum(rows.first)).cumcount().to_numpy() + 1
     frame = {"ID": columns["ID"], "TIME": columns.get("TIME", count), "DV": np.where(observed, columns["DV"], np.nan)}
-    frame |= {own: columns[name] for name, own in names.items()} | {"MDV": (~observed) * 1.0}
-    if parts is not None:
-        given, evid = columns.get("CMT", np.zeros(len(observed))), columns["EVID"]
-        default = np.where(np.isin(evid, (1, 4)), parts.dosed, parts.observed)
+    frame |= {in_study: columns[name] for name, in_study in formulas.columns.items()}
+    frame["MDV"] = (~observed).astype(float)
+    if compartments is not None:
+        given, evid = rows.item("CMT"), columns["EVID"]
+        default = np.where(np.isin(evid, (1, 4)), compartments.dosed, compartments.observed)
         frame |= {"EVID": evid, "CMT": np.where(given == 0, default, given)}
         if (undosed := _own_steady_state(rows)).any():
-            frame["RATE"] = np.where(undosed, _NO_DRUG, columns.get("RATE", 0))
+            frame["RATE"] = np.where(undosed, _NO_DRUG, rows.item("RATE"))
             frame.setdefault("AMT", np.zeros(len(observed)))
     if limit is not None:
-        frame |= {"CENS": limit.censored * 1.0, "LLOQ": limit.value}
+        frame |= {"CENS": limit.censored.astype(float), "LLOQ": limit.value}
         frame["DV"] = np.where(limit.censored, limit.value, frame["DV"])
     raw = pd.DataFrame(frame, rows.table.frame.index)
     return study_from(build_table(raw, source=rows.table.source, unit="line", columns={}, decimal=None), "separate")
 
 
-def _own_steady_state(rows: Rows) -> np.ndarray:
-    """SS with no amount, rate or interval asks for the steady state of what the model itself produces."""
-    columns = rows.columns
-    nothing = np.all([columns.get(name, 0 * columns["DV"]) == 0 for name in ("AMT", "RATE", "II")], axis=0)
-    return nothing & (columns.get("SS", 0) > 0) & np.isin(columns["EVID"], (1, 4))
+def _own_steady_state(rows: Rows) -> Mask:
+    """The records with SS and no amount, rate or interval. They ask for the steady state of what the model produces."""
+    nothing = np.all([rows.item(name) == 0 for name in ("AMT", "RATE", "II")], axis=0)
+    return nothing & (rows.item("SS") > 0) & np.isin(rows.columns["EVID"], (1, 4))

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxvpc
-from jaxvpc.importers.nonmem.code import Program
+from jaxvpc.importers.nonmem.code import Interpreter
 from jaxvpc.importers.nonmem.graph import Graph
 from jaxvpc.importers.nonmem.stream import Line
 
@@ -130,7 +130,7 @@ FORMULAS = st.recursive(
 def test_arithmetic_has_the_precedence_that_fortran_and_python_share(formula):
     with contextlib.suppress(ZeroDivisionError):
         expected = eval(formula, {"ABS": abs})
-        found = Program(Graph(), {}, {}).run([Line("test", 1, f"X = {formula}", "")]).variables["X"]
+        found = Interpreter(Graph(), {}, {}).run([Line("test", 1, f"X = {formula}", "")]).variables["X"]
         assert found.value == pytest.approx(expected, nan_ok=True)
 
 
