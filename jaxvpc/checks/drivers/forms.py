@@ -1,4 +1,7 @@
-"""How a check's differentiable form reaches compiled code, so that a second call compiles nothing."""
+"""How a check's differentiable form reaches compiled code, so that a second call compiles nothing.
+
+There is no cache here but ``jit``'s own. It finds a pinned check by identity, and a prepared form by value.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,6 +35,7 @@ class PreparedForm(eqx.Module):
     """A form as an argument of ``jit``: its JAX arrays are traced, and the rest is compared by value."""
 
     arrays: Differentiable
+    """With None for all else."""
     constants: Constants = eqx.field(static=True)
     failed: Bool[Array, ""] | None
     """Whether a prediction or a replicate that the plan was made from is not finite."""

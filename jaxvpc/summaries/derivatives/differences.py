@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, Key
+from jaxtyping import Array, Float, Int, Key
 
 from jaxvpc._numerics.arrays import as_float, shape_of
 from jaxvpc.engine.plan import Plan
@@ -31,6 +31,7 @@ from jaxvpc.summaries.derivatives.steps import Vector, choose_steps, shift_for
 T = TypeVar("T")
 Form = TypeVar("Form", bound=Differentiable | None)
 MOST_NUMBERS = 2000
+"""That may be differentiated by differences, each of which takes two runs."""
 FormAt = Callable[[Simulator, Study, Key[Array, ""]], Form]
 """Gives a check's form for other parameters. It must be a pytree that holds whatever traced values it uses."""
 
@@ -68,10 +69,11 @@ _Mean = Callable[[_Varied, _Fixed], T]
 def central_differences(function: Callable[[Vector], T], at: Vector, steps: Vector) -> T:
     """The slopes of ``function``, with the parameters on a new first axis. They are 0 where a step is NaN."""
 
-    def slope(index: Array) -> T:
+    def slope(index: Int[Array, ""]) -> T:
         usable = ~jnp.isnan(steps[index])
         step = jnp.where(usable, steps[index], 0.0) * jax.nn.one_hot(index, len(at), dtype=at.dtype)
         points = jnp.stack([at + step, at - step])
+        # The distance between the points as they were rounded, which is not quite twice the step.
         width = jnp.where(usable, lax.stop_gradient(points[0, index] - points[1, index]), jnp.inf)
         return jax.tree.map(lambda x: (x[0] - x[1]) / width, lax.map(function, points))
 
@@ -106,6 +108,7 @@ def with_derivatives(
     higher = _differenced(plain, count, order=2)
 
     def missing(inputs: _Varied, fixed: _Fixed) -> T:
+        """The curvature at the kinks. ``values`` has the rest, through the draws."""
         return jax.tree.map(jnp.subtract, higher(inputs, fixed), plain(inputs, fixed))
 
     if rough is Roughness.JUMPS:
@@ -121,7 +124,9 @@ class _Flat(NamedTuple):
 
     at: Vector
     change: Vector
+    """The tangents."""
     inputs: Callable[[Vector], _Varied]
+    """Puts a vector back among the other inputs."""
 
 
 def _flatten(inputs: _Varied, changes: _Varied) -> _Flat:
@@ -152,11 +157,13 @@ def _differenced(function: _Mean[T], count: int, *, order: int) -> _Mean[T]:
 
         shift = shift_for(jnp.asarray(float(count * fixed.plan.subjects)), order)
         steps = choose_steps(lambda x: fixed.form(constant.inputs(x)), simulator_at, constant.at, fixed.key, shift)
-        around, result = constant if order == 1 else flat, value(inputs, fixed)
+        # Only the longer steps may be differentiated again, so the first order's start from a constant.
+        around = constant if order == 1 else flat
+        result = value(inputs, fixed)
         slopes = central_differences(lambda x: value(around.inputs(x), fixed), around.at, steps)
 
         def along(slopes: Float[Array, "parameter *cell"], cells: Float[Array, "*cell"]) -> Float[Array, "*cell"]:
-            # A cell with no value, or a run that failed, spoils only the derivatives that it belongs to.
+            # A cell with no value, or a run that failed, makes NaN of only the derivatives that it belongs to.
             slopes = slopes.reshape(len(steps), -1)
             refused = jnp.isnan(steps)[:, None] | ~jnp.isfinite(slopes)
             total = (jnp.where(refused, 0.0, slopes) * flat.change[:, None]).sum(axis=0)
@@ -168,7 +175,10 @@ def _differenced(function: _Mean[T], count: int, *, order: int) -> _Mean[T]:
 
 
 def _from_second_order(function: _Mean[T], like: T) -> _Mean[T]:
-    """Zeros with a slope of zero, whose higher derivatives are those of ``function``. Only they ever call it."""
+    """Zeros with a slope of zero, whose higher derivatives are those of ``function``.
+
+    Two custom rules are nested, so that a value or a gradient never calls ``function``, nor pays for tracing it.
+    """
     shapes = jax.tree.map(shape_of, like)
 
     @eqx.filter_custom_jvp
@@ -177,10 +187,11 @@ def _from_second_order(function: _Mean[T], like: T) -> _Mean[T]:
 
     @zeros.def_jvp
     def zeros_jvp(primals: tuple[_Varied, _Fixed], tangents: tuple[_Varied, _Fixed]) -> tuple[T, T]:
-        change, which = _flatten(primals[0], tangents[0]).change, jax.tree.map(shape_of, tangents[0])
+        # The inner rule may not close over the tangents, so it keeps only which inputs have one.
+        change, tangent_shapes = _flatten(primals[0], tangents[0]).change, jax.tree.map(shape_of, tangents[0])
 
         def true_slopes(inputs: _Varied, fixed: _Fixed) -> T:
-            flat = _flatten(inputs, jax.tree.map(jnp.zeros_like, which))
+            flat = _flatten(inputs, jax.tree.map(jnp.zeros_like, tangent_shapes))
             slopes = jax.jacfwd(lambda x: function(flat.inputs(x), fixed))(flat.at)
             return jax.tree.map(lambda x: jnp.where(jnp.isnan(x), 0.0, x), slopes)
 

@@ -1,5 +1,6 @@
 """Where a model's observations jump in its random effects: at thresholds in the user's code, and at lagged boluses."""
 
+import math
 from typing import NamedTuple
 
 import equinox as eqx
@@ -21,6 +22,7 @@ from jaxvpc.summaries.derivatives.thresholds import Kind, Origin, Threshold, fin
 Eta = dict[str, Float[Array, "subject replicate"]]
 Scalars = dict[str, Float[Array, ""]]
 MOST_REGIMES = 512
+"""Whose thresholds are measured. A regime is a stretch of one subject's records with the same covariates."""
 
 
 class _Record(NamedTuple):
@@ -35,21 +37,23 @@ class _Record(NamedTuple):
     """Of its residual error."""
 
 
-class _Run(NamedTuple):
+class _Outputs(NamedTuple):
     """All that the user's functions give."""
 
     lags: dict[int, Array | None]
+    """By compartment."""
     rates: list[Array]
+    """An ODE's right-hand side."""
     others: list[Array]
 
 
 def all_thresholds(model: Model, plan: Plan, drawn: bool) -> list[Threshold]:
-    """Every one, with values that mean nothing. ``drawn`` says whether the effects are random."""
+    """Every threshold in the user's functions, with values that mean nothing. ``drawn``: the effects are random."""
     return _thresholds_at(model, plan, _placeholder(model, plan), drawn)
 
 
 def is_discrete(model: Model, plan: Plan) -> bool:
-    """Whether every outcome is."""
+    """Whether every endpoint's outcome is discrete."""
     record = _placeholder(model, plan)
     return all(error.discrete for error in _errors(model, plan, model.structure(record.eta, record.covariates), record))
 
@@ -60,7 +64,7 @@ def subject_thresholds(model: Model, plan: Plan, eta: Eta, replicates: int, draw
     A large study gives an evenly spaced choice of its regimes.
     """
     blocks = plan.blocks
-    stride = -(-blocks.subject.size // MOST_REGIMES)
+    stride = math.ceil(blocks.subject.size / MOST_REGIMES)
     subject, covariates = jax.tree.map(lambda x: jnp.ravel(x)[::stride], (blocks.subject, blocks.covariates))
 
     def of_one(seed: Array, eta: Scalars, covariates: Scalars) -> list[Threshold]:
@@ -114,7 +118,7 @@ def _measurable(thresholds: list[Threshold]) -> list[Threshold]:
 
 
 def _placeholder(model: Model, plan: Plan) -> _Record:
-    """A record of ones."""
+    """A record of ones, for when only the shape of the code matters."""
     one = jnp.ones(())
     eta, covariates = dict.fromkeys(model.effects.names, one), dict.fromkeys(plan.blocks.covariates, one)
     observed = one if plan.features.closed else (one,) * model.structure(eta, covariates).compartments
@@ -141,10 +145,10 @@ def _observe(model: Model, plan: Plan, structure: Structure, record: _Record) ->
 
 
 def _thresholds_at(model: Model, plan: Plan, record: _Record, drawn: bool) -> list[Threshold]:
-    """Run all of the user's functions once."""
+    """Run all of the user's functions once, on this record, and read them for thresholds."""
     numbers, rest = eqx.partition(model, eqx.is_inexact_array)
 
-    def run(numbers: Model, time: Array, state: Array, amount: Array, *fields: PyTree[Array]) -> _Run:
+    def run(numbers: Model, time: Array, state: Array, amount: Array, *fields: PyTree[Array]) -> _Outputs:
         model, record = eqx.combine(numbers, rest), _Record(*fields)
         structure, rates = model.structure(record.eta, record.covariates), None
         if isinstance(structure, ODE):
@@ -153,13 +157,14 @@ def _thresholds_at(model: Model, plan: Plan, record: _Record, drawn: bool) -> li
             rates = structure.rates((state,) * structure.compartments, time, dose)
         lags = {number: dosing.modifiers().get("lag") for number, dosing in structure.dosing.items()}
         others = eqx.filter(structure, eqx.is_array), _observe(model, plan, structure, record)
-        return _Run(lags, jax.tree.leaves(rates), jax.tree.leaves(others))
+        return _Outputs(lags, jax.tree.leaves(rates), jax.tree.leaves(others))
 
     one, structure = jnp.ones(()), model.structure(record.eta, record.covariates)
     effect = Origin.PARAMETER | Origin.DRAWN if drawn and model.effects.names else Origin.PARAMETER
     # Until a lagged dose arrives, the state is exactly zero.
     waits = Origin.FLAT if any(dosing.lag is not None for dosing in structure.dosing.values()) else Origin.NOTHING
     concentration = Origin.ONE_SIGN if structure.closed else Origin.NOTHING
+    # The arguments of ``run``, each with what it stands for.
     arguments, sources = zip(
         (numbers, Origin.PARAMETER),
         (one, Origin.FLOWING),

@@ -6,6 +6,7 @@ and never on the parameter's own size, which says nothing of a logit near 0 or a
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,9 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy import special
-from jaxtyping import Array, Bool, Float, Key
+from jaxtyping import Array, Bool, Float, Int, Key
 
 from jaxvpc._numerics.arrays import epsilon
+from jaxvpc._numerics.either import Either
+from jaxvpc.engine.plan import Plan
 from jaxvpc.simulation.simulate import Simulator
 from jaxvpc.summaries.derivatives.form import Differentiable, Drawn, hold_draws
 from jaxvpc.summaries.derivatives.indicators import Tile
@@ -26,19 +29,25 @@ from jaxvpc.summaries.derivatives.singular import draws_effects
 from jaxvpc.summaries.derivatives.thresholds import Kind, Threshold
 
 Vector = Float[Array, " parameter"]
-Draws = Float[Array, "replicate column"]
+PilotValues = Float[Array, "replicate column"]
+"""One threshold's values, or their slopes."""
 
 _PILOT_VALUES = 2**17
+"""About how many values the pilot holds, which sets its number of replicates."""
 _MOST_COLUMNS = 2048
+"""Of one threshold's values in each replicate. More are thinned out."""
 _STRETCH = 2.0
 """Effects that are this many times as large reach thresholds that few subjects pass."""
 _LONGEST_SHIFT = 0.2
+"""In SDs."""
 _LEAST_CV = 0.3
 """Observations that hardly vary are still smooth over this fraction of their size."""
 _MOST_HALVINGS = 24
 
 
 class _Pilot(NamedTuple):
+    """All that a step moves. Its slopes come in a second one."""
+
     signal: Tile
     """Each observation; or its prediction, if it is discrete."""
     log_likelihood: Tile | None
@@ -64,7 +73,7 @@ def _model_thresholds(
     return found, [x for x in tails if x.kind is Kind.AT_ZERO]
 
 
-def shift_for(draws: Array | np.ndarray, order: int) -> Float[Array, ""]:
+def shift_for(draws: Float[Either, ""], order: int) -> Float[Array, ""]:
     """How many SDs a step should move things, for a first or a higher derivative of a mean over this many subjects.
 
     A difference's bias falls as shift², and the noise of a first one as (draws × shift)^(-1/2). With these powers the
@@ -85,10 +94,8 @@ def choose_steps(
     It is NaN where there is no derivative: on the edge of the parameter's range, or on a jump that is not random.
     """
     plan = simulator_at(at).plan
-    size = int(np.clip(_PILOT_VALUES // len(plan.position), 32, 256))
-    of_subjects = int(np.clip(_PILOT_VALUES // min(plan.blocks.subject.size, MOST_REGIMES), size, 1024))
-    if plan.subjects > MOST_REGIMES:
-        of_subjects = size
+    size, of_subjects = _pilot_sizes(plan)
+    # The relative error of a prediction, from rounding and from the solver.
     noise = 16 * epsilon() + plan.features.tolerance
 
     def pilot(x: Vector) -> _Pilot:
@@ -105,7 +112,7 @@ def choose_steps(
     scale = jnp.maximum(jnp.nanstd(centre.signal, axis=0), _LEAST_CV * jnp.nanmean(jnp.abs(centre.signal), axis=0))
     gauges = [_gauge(x, 1.0) for x in centre.thresholds] + [_gauge(x, _STRETCH) for x in centre.tails]
 
-    def step_of(index: Array) -> Array:
+    def step_of(index: Int[Array, ""]) -> Float[Array, ""]:
         direction, value = jax.nn.one_hot(index, len(at), dtype=at.dtype), at[index]
         slopes = slopes_along(direction)
         # Each rate is in SDs for a unit of the parameter.
@@ -118,20 +125,30 @@ def choose_steps(
         # Only a parameter that the pilot never saw act falls back on its own size.
         first = shift * jnp.where(rate > 0, 1 / rate, jnp.where(value == 0, 1.0, jnp.abs(value)))
 
-        def too_long(step: Array) -> Bool[Array, ""]:
-            def at_side(side: Array) -> Tile:
+        def too_long(step: Float[Array, ""]) -> Bool[Array, ""]:
+            def at_side(side: Float[Array, ""]) -> Tile:
                 return _signal(draw_pilot(simulator_at(at + side * step * direction), key, size))
 
             upper, lower = lax.map(at_side, jnp.array([1.0, -1.0]))
             return _departs(centre.signal, step * slopes.signal, (upper - lower) / 2, scale, shift, noise)
 
+        # Halve it until the observations move in a straight line. One that rounding would swallow is no step.
         least = jnp.maximum(first * 0.5**_MOST_HALVINGS, 128 * epsilon() * jnp.abs(value))
         step = lax.while_loop(lambda step: (step > least) & too_long(step), lambda step: step / 2, first)
         pairs = zip(centre.tails, slopes.tails, strict=True)
         certain = jnp.array([_is_certain(x.value, slope.value) for x, slope in pairs], bool).any()
-        return jnp.where((step > least) & ~(certain & ((value == 0) | (value == 1))), step, jnp.nan)
+        probability_at_its_end = certain & ((value == 0) | (value == 1))
+        return jnp.where((step > least) & ~probability_at_its_end, step, jnp.nan)
 
     return lax.map(step_of, jnp.arange(len(at)))
+
+
+def _pilot_sizes(plan: Plan) -> tuple[int, int]:
+    """The replicates that are simulated in full, and those for the subjects' thresholds, which need no solving."""
+    size = int(np.clip(_PILOT_VALUES // len(plan.position), 32, 256))
+    if plan.subjects > MOST_REGIMES:
+        return size, size
+    return size, int(np.clip(_PILOT_VALUES // min(plan.blocks.subject.size, MOST_REGIMES), size, 1024))
 
 
 def _signal(drawn: Drawn) -> Tile:
@@ -139,19 +156,21 @@ def _signal(drawn: Drawn) -> Tile:
     return jnp.where(drawn.predicted.discrete() & jnp.isfinite(drawn.y), drawn.predicted.value, drawn.y)
 
 
-def _as_columns(values: Float[Array, "replicate ..."]) -> Draws:
+def _as_columns(values: Float[Array, "replicate ..."]) -> PilotValues:
     columns = values.reshape(len(values), -1)
-    return columns[:, :: -(-columns.shape[1] // _MOST_COLUMNS)]
+    return columns[:, :: math.ceil(columns.shape[1] / _MOST_COLUMNS)]
 
 
-def _gauge(threshold: Threshold, stretch: float) -> Callable[[Draws], Float[Array, " column"]]:
+def _gauge(threshold: Threshold, stretch: float) -> Callable[[PilotValues], Float[Array, " column"]]:
     """A function from a threshold's slopes to the rate at which it moves, in SDs."""
     values = jnp.where(jnp.isfinite(threshold.value), threshold.value, jnp.nan)
     near, size, sd = ~jnp.isnan(values), jnp.nanmean(jnp.abs(values), axis=0), jnp.nanstd(values, axis=0)
+    # A threshold that is not random has no SD, and is measured against its own size.
     scale = jnp.where(sd > 128 * epsilon() * size, sd / stretch, size)
     if threshold.kind is Kind.AT_ZERO:
         # Only the draws near the jump matter: those within half an SD of it, on the scale of their normal scores.
         count, half = near.sum(axis=0).astype(float), 0.5 / stretch
+        # The window stays among the draws, even if the jump lies beyond them all.
         reach = jnp.maximum(special.ndtri(1 - 1.5 / count) - half, 0)
         score = jnp.clip(special.ndtri((values < 0).sum(axis=0).astype(float) / count), -reach, reach)
         ranks = special.ndtr(jnp.stack([score - half, score + half])) * (count[None] - 1)
@@ -162,18 +181,20 @@ def _gauge(threshold: Threshold, stretch: float) -> Callable[[Draws], Float[Arra
     return functools.partial(_rate, near, scale)
 
 
-def _rate(near: Bool[Array, "replicate column"], scale: Float[Array, " column"], slopes: Draws) -> Array:
+def _rate(
+    near: Bool[Array, "replicate column"], scale: Float[Array, " column"], slopes: PilotValues
+) -> Float[Array, " column"]:
     return jnp.nanmean(jnp.where(near, jnp.abs(slopes), jnp.nan), axis=0) / scale
 
 
-def _is_certain(gaps: Draws, slopes: Draws) -> Bool[Array, ""]:
+def _is_certain(gaps: PilotValues, slopes: PilotValues) -> Bool[Array, ""]:
     """Whether no draw passes a threshold although the least change would make some, as at a probability of 0."""
     one_sided = (gaps >= 0).all(axis=0) | (gaps <= 0).all(axis=0)
     return (one_sided & (jnp.abs(gaps) < 1e-4 * jnp.abs(slopes)).any(axis=0)).any()
 
 
 def _departs(
-    centre: Tile, linear: Tile, actual: Tile, scale: Float[Array, " observation"], shift: Array, noise: float
+    centre: Tile, linear: Tile, actual: Tile, scale: Float[Array, " observation"], shift: Float[Array, ""], noise: float
 ) -> Bool[Array, ""]:
     """Whether a step's ``actual`` changes differ from the ``linear`` ones by more than a few random jumps explain."""
     error, moving = jnp.abs(actual - linear) - noise * jnp.abs(centre), jnp.abs(linear) > 0
