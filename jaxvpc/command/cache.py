@@ -13,7 +13,7 @@ from jaxvpc._numerics import unstable
 
 
 def _processor() -> str:
-    """Machine code from a shared home folder may not run on this machine."""
+    """A digest of the processor's features. Machine code from a shared home folder may not run on this one."""
     listing = Path("/proc/cpuinfo")
     text = listing.read_text() if listing.exists() else ""
     lines = sorted(set(re.findall(r"^(?:model name|flags|Features|CPU part)\b.*", text, re.M)))
@@ -21,7 +21,7 @@ def _processor() -> str:
 
 
 def _private_folder() -> str | None:
-    """What is loaded is run, so a folder that others can write to is not used."""
+    """The cache's folder. What is loaded from it is run, so this is None unless the folder is the user's alone."""
     root = platformdirs.user_cache_path("jaxvpc", appauthor=False)
     try:
         root.mkdir(0o700, parents=True, exist_ok=True)
