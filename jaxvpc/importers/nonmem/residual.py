@@ -14,11 +14,11 @@ from jaxvpc.model.scales import Number
 class AdditiveOrLogNormal(Symmetric):
     """For a $ERROR that has both forms: log-normal where ``logarithmic`` is 1, and additive where it is 0."""
 
-    sd: Number
-    logarithmic: Number
+    sd: PerRecord
+    logarithmic: PerRecord
     df: None
 
-    def __init__(self, sd: Number, logarithmic: Number) -> None:
+    def __init__(self, sd: PerRecord, logarithmic: PerRecord) -> None:
         self.sd, self.logarithmic, self.df = sd, logarithmic, None
 
     def scale(self, prediction: PerRecord) -> PerRecord:
@@ -54,4 +54,4 @@ class AdditiveByFormula(Symmetric):
 
     def scale(self, prediction: PerRecord) -> PerRecord:
         (sd,) = evaluate(jnp, [self.formula], lambda node: self.theta[node.name] if node.op == "theta" else prediction)
-        return sd * jnp.ones_like(prediction)
+        return jnp.asarray(sd * jnp.ones_like(prediction))
