@@ -121,7 +121,8 @@ class VPCCheck(VPCOptions, TileCheck[VPCPlan]):
         )
 
     def labels(self, plan: VPCPlan, summary: PyTree) -> pd.DataFrame:
-        return pd.concat(plan.labels(tuple(self.percentiles)).values(), ignore_index=True)
+        tables = plan.labels(tuple(self.percentiles)).values()
+        return pd.concat([table for table in tables if len(table)], ignore_index=True)
 
     def result(self, evidence: Evidence[VPCPlan], description: VPCBands) -> VPC:
         run, plan, (tested, drawn) = evidence.run, evidence.plan, evidence.replicated

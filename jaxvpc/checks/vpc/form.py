@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxvpc._numerics.either import Either
+from jaxvpc._numerics.either import Either, namespace
 from jaxvpc._numerics.segments import sum_within
 from jaxvpc.checks.vpc.plan import Kind, VPCPlan
 from jaxvpc.simulation.dataset import DataSet
@@ -45,7 +45,8 @@ class VPCForm(Differentiable):
         curves: dict[Kind, Array] = {"percentiles": layout.curves(held, side).percentiles}
         if layout.categories is not None:
             # A spare category has NaN for its ends. From infinity on, it holds no value.
-            ends = jnp.where(jnp.isnan(plan.categories.limits), np.inf, plan.categories.limits).transpose(1, 2, 0)
+            ends = plan.categories.limits.transpose(1, 2, 0)
+            ends = namespace(ends).nan_to_num(ends, nan=np.inf, posinf=np.inf, neginf=-np.inf)
             within = [1 - fraction(least, BELOW) - fraction(greatest, ABOVE) for least, greatest in ends]
             curves["proportions"] = jnp.stack(within, axis=-1)
         if limits is not None:
