@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, NamedTuple, cast
 
+import equinox as eqx
 import jax
 import numpy as np
 import pandas as pd
@@ -23,8 +24,9 @@ from jaxvpc.checks.npde.records import (
     RecordValues,
     endpoints_of,
     first_turns,
-    labels_of,
+    identifiers_of,
     seed_of,
+    with_columns,
 )
 from jaxvpc.checks.ranges import RANGE
 from jaxvpc.checks.result import Result, require_level
@@ -98,10 +100,16 @@ class NPCCounts(NamedTuple):
 
 
 class NPCPlan(RecordPlan):
+    """The chosen records in their strata."""
+
     strata: Groups
+    stratify: tuple[str, ...] = eqx.field(static=True)
+    """With the column of the endpoints in front."""
 
 
 class NPCVerdict(Verdict):
+    """``p_value`` is for all the counts together."""
+
     _: KW_ONLY
     counts: Float[Either, "dataset row"]
     """For each stratum, interval and side. The observed data are first."""
@@ -137,9 +145,14 @@ class NPCCheck(RecordCheck[NPCPlan]):
 
     def prepare(self, run: Run) -> NPCPlan:
         columns = run.columns
-        used = select(columns, self.where)
-        chosen, strata = np.flatnonzero(used), group(columns, used, self._strata_names(run), None)
-        return NPCPlan(chosen=chosen, labels=labels_of(run, chosen), endpoints=endpoints_of(run), strata=strata)
+        names, used = columns.apart(as_names(self.stratify, _OWN_COLUMNS)), select(columns, self.where)
+        return NPCPlan(
+            chosen=np.flatnonzero(used),
+            identifiers=identifiers_of(columns),
+            endpoints=endpoints_of(columns),
+            strata=group(columns, used, names, None),
+            stratify=names,
+        )
 
     def gather(self, plan: NPCPlan, run: Run) -> Pool:
         size = pool_size(run)
@@ -170,22 +183,20 @@ class NPCCheck(RecordCheck[NPCPlan]):
     def result(self, evidence: Evidence[NPCPlan], description: NPCCounts) -> NPC:
         run, strata, intervals = evidence.run, evidence.plan.strata, np.repeat(self.intervals, 2)
         stratum = np.repeat(np.arange(len(strata.table)), len(intervals))
-        table = strata.table.iloc[stratum].reset_index(drop=True)
-        table = table.assign(
-            interval=np.tile(intervals, len(strata.table)),
-            side=["below", "above"] * (len(stratum) // 2),
-            n=np.diff(strata.bounds)[stratum],
-            expected=description.expected,
-            **{name: getattr(description, name).astype(int) for name in RANGE},
-        )
-        table["outside"] = ~table["observed"].between(table["lower"], table["upper"])
-        return NPC(table, self._strata_names(run), self.level, evidence.replicated.size, run.source.label)
+        counts = {name: getattr(description, name).astype(int) for name in RANGE}
+        columns = {
+            "interval": np.tile(intervals, len(strata.table)),
+            "side": ["below", "above"] * (len(stratum) // 2),
+            "n": np.diff(strata.bounds)[stratum],
+            "expected": description.expected,
+            **counts,
+            "outside": (counts["observed"] < counts["lower"]) | (counts["observed"] > counts["upper"]),
+        }
+        table = with_columns(strata.table, stratum, columns)
+        return NPC(table, evidence.plan.stratify, self.level, evidence.replicated.size, run.source.label)
 
     def __str__(self) -> str:
         return "the NPC"
-
-    def _strata_names(self, run: Run) -> tuple[str, ...]:
-        return run.columns.apart(as_names(self.stratify, _OWN_COLUMNS))
 
     def _ranks_beyond(self, size: int) -> Int[np.ndarray, " interval"]:
         """How many of ``size`` ranks lie on each side of each interval."""

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float, Int
 
-from jaxvpc.checks.npde.records import RecordPlan, endpoints_of, labels_of, seed_of
+from jaxvpc.checks.npde.records import RecordPlan, endpoints_of, identifiers_of, seed_of
 from jaxvpc.checks.result import require_level
 from jaxvpc.errors import require_choice
 from jaxvpc.grouping.bin_rules import Bins
@@ -73,14 +73,14 @@ class NPDEPlan(RecordPlan):
 
 def plan_npde(options: NPDEOptions, run: Run) -> NPDEPlan:
     """Choose, group and bin the records."""
-    columns, design, endpoints = run.columns, run.study.design, endpoints_of(run)
-    table, used = design.observations, select(columns, options.where)
-    x, chosen = table.complete(options.x, "for the bins", rows=used), np.flatnonzero(used)
+    columns, design = run.columns, run.study.design
+    table, used, endpoints = design.observations, select(columns, options.where), endpoints_of(columns)
+    x = table.complete(options.x, "for the bins", rows=used)
     for name in options.covariate_names:
         columns.require_design(name)
     return NPDEPlan(
-        chosen=chosen,
-        labels=labels_of(run, chosen),
+        chosen=np.flatnonzero(used),
+        identifiers=identifiers_of(columns),
         endpoints=endpoints,
         profile=design.subject * len(endpoints.table) + endpoints.index,
         x=x,

@@ -14,6 +14,7 @@ from jaxvpc._numerics.either import Either, namespace
 
 Item, T = TypeVar("Item"), TypeVar("T")
 _CACHED_VALUES = 2**17
+_LEAST_FOR_THREADS = 2**18
 _THREADS_IN_USE = threading.Lock()
 
 
@@ -85,10 +86,11 @@ def unbatch(
     return jnp.concatenate([*rows, jnp.full((1, *trailing), fill, parts[0].dtype)])[source[:-1]]
 
 
-def in_threads(function: Callable[[Item], T], items: Sequence[Item], like: Shaped[Either, "..."]) -> list[T]:
-    """Map a function that computes on arrays of the same kind as ``like``: NumPy's on all cores, and JAX's in turn."""
+def in_threads(function: Callable[[Item], T], items: Sequence[Item], whole: Shaped[Either, "..."]) -> list[T]:
+    """Map a function whose calls share the work on one array: on all cores if that is NumPy's, and large enough."""
+    worthwhile = isinstance(whole, np.ndarray) and whole.size >= _LEAST_FOR_THREADS and min(len(items), cores()) > 1
     # Only one caller at a time gets threads, so callers that run side by side already, as in ``power``, add few.
-    if not isinstance(like, np.ndarray) or len(items) == 1 or not _THREADS_IN_USE.acquire(blocking=False):
+    if not worthwhile or not _THREADS_IN_USE.acquire(blocking=False):
         return [function(item) for item in items]
     try:
         with ThreadPoolExecutor(cores()) as threads:

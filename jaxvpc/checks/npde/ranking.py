@@ -71,7 +71,7 @@ class ProfilePool(NamedTuple):
             regular &= ~constant.any(axis=1)
             return xp.where(regular[:, None, None], ranks, ranks.dtype.type(size))
 
-        return unbatch(self.batches, in_threads(rank, self.batches, observed), len(observed), size)
+        return unbatch(self.batches, in_threads(rank, self.batches, self.pool.completed), len(observed), size)
 
 
 def is_ranked(ranks: Ranks) -> Bool[Either, " observation"]:

@@ -1,5 +1,6 @@
 """What npde and the NPC share: both set each record against that record's own replicates."""
 
+from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
 import equinox as eqx
@@ -14,8 +15,8 @@ from jaxvpc._numerics.random import as_key
 from jaxvpc._numerics.segments import take_columns
 from jaxvpc.checks.base import TileCheck
 from jaxvpc.grouping.binning import Groups, split
+from jaxvpc.grouping.selection import Columns
 from jaxvpc.simulation.dataset import DataSet
-from jaxvpc.simulation.run import Run
 
 _SEED_PREFIX = int.from_bytes(b"npde")
 """Keeps the streams apart from those that the user's own seed of 0 or 1 may have made the data with."""
@@ -35,10 +36,9 @@ class RecordPlan(eqx.Module):
 
     chosen: Int[np.ndarray, " chosen"]
     """Their places among the observations, in rising order."""
-    labels: pd.DataFrame
-    """Their ID, endpoint and TIME."""
+    identifiers: tuple[pd.Series, ...]
+    """Every observation's ID, endpoint and TIME."""
     endpoints: Groups
-    """Of all observations."""
 
 
 Plan = TypeVar("Plan", bound=RecordPlan)
@@ -57,18 +57,22 @@ class RecordCheck(TileCheck[Plan]):
         return take_columns(summaries.values, plan.chosen)
 
     def labels(self, plan: Plan, summary: PyTree) -> pd.DataFrame:
-        return plan.labels.copy()
+        return pd.concat(plan.identifiers, axis=1).iloc[plan.chosen].reset_index(drop=True)
 
 
-def endpoints_of(run: Run) -> Groups:
+def endpoints_of(columns: Columns) -> Groups:
     """The observations by endpoint, or all in one group."""
-    return split(run.study.design.observations, run.columns.apart(()), "for the endpoints")
+    return split(columns.design.observations, columns.apart(()), "for the endpoints")
 
 
-def labels_of(run: Run, chosen: Int[np.ndarray, " chosen"]) -> pd.DataFrame:
-    """The columns that name these observations."""
-    frame = run.study.design.observations.frame
-    return frame[list(dict.fromkeys(["ID", *run.columns.apart(()), "TIME"]))].iloc[chosen].reset_index(drop=True)
+def identifiers_of(columns: Columns) -> tuple[pd.Series, ...]:
+    """The columns that name an observation."""
+    return tuple(columns[name] for name in dict.fromkeys(["ID", *columns.apart(()), "TIME"]))
+
+
+def with_columns(table: pd.DataFrame, rows: Int[np.ndarray, " row"], columns: Mapping[str, object]) -> pd.DataFrame:
+    """These rows of a table, followed by new columns. It is made at once, since pandas is slow to add a column."""
+    return pd.DataFrame({**{name: column.array[rows] for name, column in table.items()}, **columns})
 
 
 def seed_of(key: Array | None) -> UInt32[np.ndarray, " word"]:

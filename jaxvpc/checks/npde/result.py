@@ -10,6 +10,7 @@ from jaxtyping import Float, UInt
 
 from jaxvpc._numerics.either import Either, EitherScalar
 from jaxvpc.checks.npde.options import NPDEPlan, NPDESettings
+from jaxvpc.checks.npde.records import with_columns
 from jaxvpc.checks.result import Result, number
 from jaxvpc.errors import listing
 from jaxvpc.simulation.run import Run
@@ -159,10 +160,10 @@ def tabulate(
     """Label the arrays."""
     observations, endpoints = run.study.observations, plan.endpoints.table
     names = dict.fromkeys(["ID", *endpoints, "TIME", "DV", *observations.columns.intersection(["CENS"])])
-    records = observations[list(names)].assign(**{settings.x: plan.x}).iloc[plan.chosen]
     own = {name: getattr(values, name) for name in ("completed", "mean", "pd", "npd", "npde")}
-    records = records.join(pd.DataFrame(own, index=records.index))
-    singular = records.loc[records["npde"].isna() & records["npd"].notna(), ["ID", *endpoints]]
+    records = with_columns(observations[list(names)], plan.chosen, {settings.x: plan.x[plan.chosen], **own})
+    records.index = observations.index[plan.chosen]
+    singular = records.loc[np.isnan(values.npde) & ~np.isnan(values.npd), ["ID", *endpoints]]
     by_covariate = pd.DataFrame(
         {"covariate": settings.covariates, "unadjusted": values.by_covariate_unadjusted, "p_value": values.by_covariate}
     )
@@ -188,5 +189,5 @@ def _number_or_none(p_value: EitherScalar | float) -> float | None:
 
 def _range_table(groups: pd.DataFrame, statistics: Sequence[str], ranges: ScoreRanges) -> pd.DataFrame:
     """A row for each statistic of each group."""
-    rows = groups.iloc[np.repeat(np.arange(len(groups)), len(statistics))].reset_index(drop=True)
-    return rows.assign(statistic=list(statistics) * len(groups), **ranges._asdict())
+    rows = np.repeat(np.arange(len(groups)), len(statistics))
+    return with_columns(groups, rows, {"statistic": list(statistics) * len(groups), **ranges._asdict()})

@@ -71,7 +71,7 @@ class _Passes(NamedTuple):
             return [of_batch(number, values) for number in numbers]
 
         if self.pool.size == self.run.count:
-            return in_threads(lambda number: of_batch(number, self.pool.completed), numbers, origin)
+            return in_threads(lambda number: of_batch(number, self.pool.completed), numbers, self.pool.completed)
         return self.run.total(TileFunction(of_tile, always_numpy=True), censored=False)
 
 
