@@ -16,7 +16,7 @@ Matrices = Float[Either, "profile record record"]
 
 _LEAST_EIGENVALUE = 1e-12
 """A correlation matrix with a smaller one is singular."""
-_LEAST_SPREAD = 1e-12
+_LEAST_SPREAD, _LEAST_SPREAD_IN_FLOAT32 = 1e-12, 2.0**-25
 """A record whose SD is at most this share of its mean is constant but for rounding."""
 _RIDGE = 1e-6
 """For each record: enough to keep a correlation matrix positive definite under float32's rounding."""
@@ -107,7 +107,7 @@ def whitening_matrices(
     correlation = xp.where(regular[:, None, None], correlation, identity)
     matrices = _inverse_of_lower(xp.linalg.cholesky(correlation)) / sd[:, None]
     if basis is not None:
-        matrices, still_regular = _in_own_basis(matrices @ basis, kept)
+        matrices, still_regular = _in_own_basis(matrices @ basis, mean, kept)
         regular &= still_regular
     if method == "symmetric":
         # The polar form of that keeps its digits where the records' scales differ widely.
@@ -117,7 +117,9 @@ def whitening_matrices(
 
 
 def _in_own_basis(
-    matrices: Float[Array, "profile record record"], kept: Bool[Either, "profile record"] | None
+    matrices: Float[Array, "profile record record"],
+    mean: Float[Array, "profile record"],
+    kept: Bool[Either, "profile record"] | None,
 ) -> tuple[Float[Array, "profile record record"], Bool[Array, " profile"]]:
     """Judge inverse Cholesky factors by the records' own correlations, which a change of basis has hidden."""
     identity = jnp.eye(matrices.shape[1])[None]
@@ -132,6 +134,7 @@ def _in_own_basis(
     finite = jnp.isfinite(inverse).all(axis=(1, 2))
     greatest = jnp.linalg.eigvalsh(jnp.where(finite[:, None, None], inverse, identity))[:, -1]
     regular = finite & (greatest <= 1 / _LEAST_EIGENVALUE)
+    regular &= (sd > _LEAST_SPREAD_IN_FLOAT32 * jnp.abs(mean)).all(axis=1)
     return jnp.where(regular[:, None, None], matrices, identity), regular
 
 

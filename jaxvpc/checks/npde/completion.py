@@ -51,11 +51,13 @@ class Donors(NamedTuple):
         # A replicate's own value is no donor, as the observed one cannot be.
         donors = xp.where(low, censored.take(self.below[None]), above) - pooled.astype(int)
         choice, left_over = xp.divmod(censored.take(uniform) * xp.maximum(donors, 1).astype(float), 1.0)
+        place = choice.astype(int) + xp.where(low, 0, size - above)
         # The bound matters only where there is no donor, and the value is not used.
-        place = xp.minimum(choice.astype(int) + xp.where(low, 0, size - above), size - 1)
-        skips_itself = pooled & (self.ordered[record, place] >= censored.take(uncensored))
-        place = xp.minimum(place + skips_itself.astype(int), size - 1)
-        values = xp.where(donors > 0, self.ordered[record, place], censored.take(data.values))
+        picked, following = (self.ordered[record, xp.minimum(place + step, size - 1)] for step in (0, 1))
+        # From a replicate's own place on, it takes the next value. XLA may compute its value anew, with other last
+        # bits than the pool's copy has, so that place is told by the midpoint and not by equality.
+        skips_itself = pooled & (censored.take(uncensored) <= (picked + following) / 2)
+        values = xp.where(donors > 0, xp.where(skips_itself, following, picked), censored.take(data.values))
         return censored.put(data.values, values), censored.put(uniform, left_over)
 
 
