@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING, Literal
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from jaxvpc.errors import ModelError, listing, require_choice
 from jaxvpc.pk.solver import Solver, Status
-from jaxvpc.pk.states import NamedStates, arguments_of
+from jaxvpc.pk.states import NamedStates, PerState, arguments_of
 from jaxvpc.pk.stepping.field import Field, LatestDose, argument_count
 from jaxvpc.pk.stepping.formula import Formula
 from jaxvpc.pk.stepping.nonlinear import Nonlinear
-from jaxvpc.pk.structure import Dosing, Parameter
+from jaxvpc.pk.structure import Dosing, Label, Outputs
 
 if TYPE_CHECKING:
     from diffrax import AbstractSolver
 
 Scalar = Float[Array, ""]
-Derivatives = Callable[..., Mapping[str, ArrayLike] | Sequence[ArrayLike] | Array]
+Derivatives = Callable[..., PerState]
 """The user's right-hand side, which takes two arguments or three."""
 
 
@@ -78,10 +78,10 @@ class ODE(NamedStates):
         self,
         derivatives: Derivatives,
         *,
-        initial: Mapping[str, Parameter] | Sequence[Parameter],
-        output: Callable[..., ArrayLike | Mapping[str | int, ArrayLike]] | None = None,
+        initial: PerState,
+        output: Callable[..., Outputs] | None = None,
         solver: "Solver | str | AbstractSolver | None" = None,
-        dosing: Mapping[int, Dosing] | Mapping[str, Dosing] | Mapping[int | str, Dosing] | None = None,
+        dosing: Mapping[Label, Dosing] | None = None,
         steady_state: Literal["history", "cycle"] = "history",
     ) -> None:
         require_choice("steady_state", steady_state, ("history", "cycle"))

@@ -26,6 +26,8 @@ from jaxvpc.pk.switching import locating
 from jaxvpc.pk.switching.crossing import cross
 from jaxvpc.pk.switching.sliding import SlidingField
 
+_STEPPERS = {"auto": (False, True), "explicit": (False,), "stiff": (True,)}
+"""For each method, whether each of its steppers is the stiff one, in the order of use."""
 _STIFF_STEPS, _MOST_EXPLICIT_STEPS = 50, 2000
 """A lane turns stiff if stability alone would ask for more steps than the first, or once it has taken the second."""
 _RESTART = 1e-4
@@ -44,7 +46,7 @@ def integrate(problem: Problem, parameters: Seeded, y: Jets, elapsed: Lanes, con
 
     def run(progress: Progress) -> Progress:
         # A lane never goes back from the stiff stepper, so all the explicit rounds come first.
-        for stiff in {"auto": (False, True), "explicit": (False,), "stiff": (True,)}[solver.method]:
+        for stiff in _STEPPERS[str(solver.method)]:
             progress = lax.while_loop(
                 lambda progress, stiff=stiff: _pending(progress, elapsed, stiff).any(),  # type: ignore[misc]
                 functools.partial(_run_round, problem, parameters, elapsed, stiff),

@@ -33,7 +33,7 @@ def solve(
 
     def one(parameters: Parameters, y: Stacked, elapsed: Scalar, floor: Scalar) -> tuple[Stacked, Bool[Array, ""]]:
         solution = diffrax.diffeqsolve(
-            diffrax.ODETerm(rates),
+            diffrax.ODETerm(rates),  # type: ignore[arg-type]
             solver.method,
             jnp.zeros(()),
             elapsed,

@@ -36,7 +36,7 @@ def _apply(operation: Operation, terms: list[Term], holder: Holder) -> list[Term
     name = operation.name
     if name == "convert_element_type" and is_concrete(terms[0].base) and not terms[0].moves:
         # A constant is kept out of the trace, for the guards in ``landmarks.py``.
-        return [Term(np.asarray(terms[0].base, operation.outputs[0].dtype))]
+        return [Term(np.asarray(terms[0].base, operation.outputs[0].dtype))]  # type: ignore[arg-type]
     if not any(term.moves or term.unheld is not None for term in terms):
         return [Term(x) for x in operation.apply(*(term.base for term in terms))]
     if name in CALLS:
