@@ -53,6 +53,11 @@ def take_away():
     sys.modules["jax.experimental.xla_metadata"] = None
     del jax.lax.optimization_barrier, jax.make_user_context
 
+    from jaxvpc._numerics import unstable
+
+    # A jitted function's own attributes cannot be deleted.
+    unstable.static_arguments = lambda _: None
+
 
 if __name__ == "__main__":
     take_away()
