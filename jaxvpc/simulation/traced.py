@@ -11,7 +11,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxvpc._numerics.arrays import is_concrete
+from jaxvpc._numerics.backend import current_backend
 from jaxvpc._numerics.either import Either
+from jaxvpc._numerics.unstable import lasting_barriers
 from jaxvpc.engine.prediction import predict
 from jaxvpc.simulation.dataset import Censoring, DataSet
 from jaxvpc.simulation.driver import Driver
@@ -105,7 +107,9 @@ def _tile(
     """The data sets, each one's place in the run or -1 for padding, and whether any that is not padding failed."""
     assert isinstance(source, Simulated)
     number = start.astype(jnp.uint32) + np.uint32(source.first)
-    data = simulate_tile(number, source.simulator, source.key, source.size, source.residuals)
+    # The caller's jit compiles this, without the options that the library's own kernels get.
+    with lasting_barriers(source.size > 1 and current_backend().cpu_compiler_options):
+        data = simulate_tile(number, source.simulator, source.key, source.size, source.residuals)
     places = start + jnp.arange(source.size, dtype=jnp.int32)
     counted = places < source.count
     return data if censoring is None else censoring(data), jnp.where(counted, places, -1), (data.failed & counted).any()

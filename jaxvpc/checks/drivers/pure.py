@@ -17,7 +17,7 @@ from jaxvpc.model.model import Model
 from jaxvpc.simulation.host import HostDriver
 from jaxvpc.simulation.run import MAX_COUNT, model_run
 from jaxvpc.simulation.targets import Conditional, Target, resolve
-from jaxvpc.simulation.tile_size import tile_for
+from jaxvpc.simulation.tile_size import even_tile, tile_for
 from jaxvpc.simulation.traced import TracedDriver, is_tracing
 from jaxvpc.simulation.uncertainty import Uncertainty
 from jaxvpc.study.study import Study
@@ -96,6 +96,7 @@ def _run(
     target: Target | None,
     uncertainty: Uncertainty | None,
 ) -> PyTree:
+    """What is ``wanted`` of the evidence, as JAX arrays."""
     model = for_study(model, study)
     target, count = resolve(target, model, study), require_count("count", count, MAX_COUNT)
     if uncertainty is not None and not is_concrete(model):
@@ -103,8 +104,8 @@ def _run(
     if check.needs_observations and is_concrete(study.dv) and np.isnan(study.dv).all():
         study.require_observations()
 
-    def traced(model: Model = model) -> PyTree:
-        driver, tile = TracedDriver(), min(tile_for(model, study), 1 << (count - 1).bit_length())
+    def traced(model: Model) -> PyTree:
+        driver, tile = TracedDriver(), even_tile(count, tile_for(model, study))
         run = model_run(model, study, driver, key=key, count=count, target=target, uncertainty=uncertainty, tile=tile)
         found = jax.tree.map(jnp.asarray, wanted(weigh(check, run)))
         return nan_where(driver.failed, found)
@@ -117,7 +118,8 @@ def _run(
             return jax.tree.map(jnp.asarray, wanted(weigh(check, run)))
         except SimulationError:
             return jax.tree.map(_failed, eqx.filter_eval_shape(traced, model))
-    return traced() if is_tracing() else jax.jit(traced)()
+    # Under vmap or grad alone, each operation would be compiled by itself.
+    return traced(model) if is_tracing() else jax.jit(lambda: traced(model))()
 
 
 def _failed(shape: jax.ShapeDtypeStruct) -> Array:
