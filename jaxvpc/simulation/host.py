@@ -198,5 +198,8 @@ def _checkpoint_name(run: str | None, censoring: Censoring | None, function: Til
     one = DataSet(values, jax.ShapeDtypeStruct((1,), bool), residual_variance=moments)  # type: ignore[arg-type]
     names = run, fingerprint(jax.jit(lambda data: function(data if censoring is None else censoring(data))), one)
     if None in names:
-        raise ValueError("checkpoint= cannot tell whether a function that calls back into Python has changed.")
+        raise ValueError(
+            "checkpoint= cannot tell whether this run has changed: a function calls back into Python, or this version "
+            "of JAX is too new to be read."
+        )
     return hashlib.sha256(repr(names).encode()).hexdigest()[:32]
