@@ -38,6 +38,9 @@ def features(path, name, folder):
 
     gradient = jax.jit(jax.grad(lambda model: jaxvpc.expected(model, study, statistic=mean, key=KEY)))
     objective = jax.jit(jax.value_and_grad(lambda model: jaxvpc.marginal_log_likelihood(model, study).sum()))
+    pcvpc = jaxvpc.VPCCheck(correction="prediction")
+    pure = jax.jit(lambda model, key: jaxvpc.p_value(model, study, check=pcvpc, key=key))
+    pure_npde = jax.jit(lambda model, key: jaxvpc.p_value(model, study, check=jaxvpc.NPDECheck(), key=key, count=199))
     yield "read_study", lambda: jaxvpc.read_study(path)
     yield "prepare", lambda: jaxvpc.Replicates(model, jaxvpc.read_study(path), key=KEY)
     yield "predict", lambda: jaxvpc.predict(model, study)
@@ -57,6 +60,8 @@ def features(path, name, folder):
     yield "check of residuals, 100", lambda: jaxvpc.check(replicates(100), jaxvpc.CountResiduals())
     yield "sensitivity of the VPC, 256", lambda: jaxvpc.sensitivity(replicates(256), kept["vpc"])
     yield "gradient of expected", lambda: gradient(model)
+    yield "p_value of the VPC under jit", lambda: pure(model, KEY)
+    yield "p_value of npde under jit, 199", lambda: pure_npde(model, KEY)
     yield "FOCE and its gradient", lambda: objective(model)
     yield (
         "power of the VPC, 100",
