@@ -65,7 +65,8 @@ def weigh_samples(
     for index in range(mixture.share.shape[1]):
         own = slot == index
         variance -= jnp.where(own, weights, 0.0).sum(axis=1) ** 2 / jnp.maximum(own.sum(axis=1), 1).astype(float)
-    return ImportanceSample(total - math.log(samples), jnp.sqrt(jnp.maximum(variance, 0)), 1 / squares, modes.modes)
+    error = jnp.sqrt(jnp.maximum(variance, 0))
+    return ImportanceSample(total - math.log(samples), error, 1 / squares, jnp.asarray(modes.modes))
 
 
 def _sample(

@@ -72,7 +72,8 @@ def effects_log_density(model: Model, study: Study, eta: EtaLike) -> Float[Array
         log p(η) for each subject, which is 0 in a model with no effects.
     """
     model = for_study(model, study)
-    density = as_float(model.effects).log_density(as_float(align_effects(eta, model, study)))
+    effects = {name: jnp.asarray(x, float) for name, x in align_effects(eta, model, study).items()}
+    density = as_float(model.effects).log_density(effects)
     return density + jnp.zeros(len(study.subjects))
 
 

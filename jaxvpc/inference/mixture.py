@@ -30,13 +30,14 @@ _FURTHER_STARTS, _START_SD = 32, 1.5
 class Mixture(NamedTuple):
     """Each subject's components, in a fixed number of slots.
 
-    A subject's modes come first. The rest of its slots repeat the first, with a share of 0.
+    A subject's modes come first. The rest of its slots repeat the first, with a share of 0. Between kernels the host
+    holds the arrays in NumPy.
     """
 
-    centre: Float[Either, "effect subject mode"]
-    factor: Float[Either, "effect effect subject mode"]
+    centre: Float[Array, "effect subject mode"]
+    factor: Float[Array, "effect effect subject mode"]
     """The Cholesky factor of the information there."""
-    share: Float[Either, "subject mode"]
+    share: Float[Array, "subject mode"]
 
     @property
     def modes(self) -> Int[Either, " subject"]:

@@ -121,7 +121,7 @@ class Posterior(eqx.Module):
         """Least squares on logarithms, which is nearly linear in the effects however far off the start is."""
         prediction = predicted.value
         # The weights take the error's SD at the observed value, so that they stay put while the prediction moves.
-        stretch, scale = lax.stop_gradient(predicted.with_value(self.y + 0 * prediction).symmetric())
+        stretch, scale = lax.stop_gradient(predicted.with_value(0 * prediction + self.y).symmetric())
         weight = (self.y * stretch / scale) ** 2
         usable = (self.y > 0) & (prediction > 0) & jnp.isfinite(weight)
         if self.censored is not None:
@@ -157,7 +157,8 @@ class Posterior(eqx.Module):
             terms, weights = terms_at(predicted)
             return terms, (weights, RecordFit(predicted.value, predicted.standardise(self.y)))
 
-        terms, slopes, (weights, fit) = slopes_along(evaluate, self.effects(u), effects.factor)
+        terms, slopes, others = slopes_along(evaluate, self.effects(u), effects.factor)
+        weights, fit = others
         # A record with no finite slope gives no direction. If its prediction failed, the cost is NaN and says so.
         slopes = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0.0), slopes)
         prior, pull = jax.vjp(effects.cost, u)

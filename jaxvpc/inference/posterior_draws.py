@@ -175,6 +175,6 @@ def run_tile(
 ) -> Chains:
     """One tile of chains, which are put on the first axis. ``part`` is the first one's number, and the steps."""
     first, steps = part
-    keys = fold_in(key, first + jnp.arange(tile, dtype=jnp.uint32))
+    keys = fold_in(key, jnp.arange(tile, dtype=jnp.uint32) + first)
     chains = metropolis(as_float(posterior), mixture, keys, jnp.asarray(steps), thorough=thorough)
     return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), chains)

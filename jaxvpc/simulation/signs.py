@@ -12,7 +12,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxvpc._numerics.arrays import as_float
 from jaxvpc._numerics.either import Either
@@ -123,7 +123,7 @@ def _values(model: Model, row: dict[str, Array], size: Float[Array, ""]) -> Floa
     initial = system.observe(jax.tree.map(jnp.asarray, system.initial()), None, {}).observed
     observed = jax.tree.map(lambda x: jnp.full_like(x, size, float), initial)
     modifiers = (pair for dosing in structure.dosing.values() for pair in dosing.modifiers().items())
-    values = [
+    values: list[PyTree] = [
         [jnp.where(in_range(name, x), 0.0, jnp.nan) for name, x in (*structure.parameters().items(), *modifiers)],
         structure.prediction(observed, time),
         model.error_at(eta, covariates, structure.state(observed)),

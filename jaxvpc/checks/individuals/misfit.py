@@ -153,7 +153,7 @@ def _in_stages(
     )
 
     def measure_next(count: int) -> Strengths:
-        stage = list(itertools.islice(datasets, count))
+        stage = [(np.asarray(y), np.asarray(side)) for y, side in itertools.islice(datasets, count)]
         return run_tiles(lambda i: measure(*stage[i]), count=count, tile=1, devices=devices, progress=False)
 
     found = measure_next(1 + _STAGES[0])

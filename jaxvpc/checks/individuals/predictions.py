@@ -230,5 +230,6 @@ def _linearised(
         predicted = predict_columns(model, posterior.plan, eta)
         return predicted.value, predicted.symmetric()
 
-    _, slopes, (stretch, scale) = slopes_along(predictions, jnp.asarray(eta)[..., None], jnp.eye(len(eta)))
+    _, slopes, symmetric = slopes_along(predictions, jnp.asarray(eta)[..., None], jnp.eye(len(eta)))
+    stretch, scale = symmetric
     return scale[:, 0], (slopes * stretch[None])[..., 0], model.effects.factor
