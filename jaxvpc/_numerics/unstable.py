@@ -1,9 +1,9 @@
 """Every use of an interface that JAX or XLA does not promise to keep. After an upgrade of JAX, look here first.
 
-All but the last section are optional: without one of them the results are the same, and come more slowly.
+All but one are optional: without such an interface the results are the same, and come more slowly.
 
-The last section reads traced programs, and nothing can stand in for that: it is how the switches of an ODE and the
-jumps of an expectation are found. If it fails, those and checkpoints are refused, and all else still works.
+Nothing can stand in for the section that reads traced programs: that is how the switches of an ODE and the jumps of
+an expectation are found. If it fails, those and checkpoints are refused, and all else still works.
 """
 
 import contextlib
