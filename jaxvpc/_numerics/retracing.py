@@ -45,7 +45,8 @@ def _take_tracers(tree: T) -> tuple[list[Array], Callable[[Sequence[Array]], T]]
     leaves, structure = jax.tree.flatten(tree)
     # Copies, since the caller may change an array before a later trace, and since JAX fixes an array's precision when
     # a trace first closes over it.
-    known = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf if is_concrete(leaf) else None for leaf in leaves]
+    leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+    known = [leaf if is_concrete(leaf) else None for leaf in leaves]
 
     def rebuild(tracers: Sequence[Array]) -> T:
         given = iter(tracers)
@@ -70,6 +71,7 @@ class _Call:
         return "keys" if self._by_key else "platform"
 
     def bind(self, arrays: Sequence[Array]) -> Array:
+        """Call the function, as one operation."""
         return unstable.call_with_rules(self._function, arrays, self)
 
     def batched(self, arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int]:
@@ -88,14 +90,19 @@ class _Call:
             arrays, axes = [jnp.moveaxis(arrays[0], axes[0], 1), *arrays[1:]], [1, *axes[1:]]
         return _Call(jax.vmap(self._function, tuple(axes), out_axes=1), by_key=True).bind(arrays), 1
 
-    def for_platforms(self, platforms: Sequence[str]) -> Callable[..., Array] | None:
-        """The function to lower in place of the trace, if all these platforms have one backend and it is another."""
-        backend, *others = {backend_of(platform) for platform in platforms}
-        if self._chosen or others or backend == self._backend:
+    def lowered(self, platforms: Sequence[str], devices: int) -> Callable[..., Array] | None:
+        """The function to lower in place of the trace, or None if the trace suits these platforms and devices."""
+        backends = {backend_of(platform) for platform in platforms}
+        backend = backends.pop() if len(backends) == 1 and not self._chosen else self._backend
+        # The compiler can share out a plain vmap among devices, and would repeat a loop over tiles on each.
+        spread = self._by_key and devices > 1
+        if backend == self._backend and not spread:
             return None
 
         def on_backend(*arrays: Array) -> Array:
             with use_backend(backend):
+                if spread:
+                    return jax.vmap(lambda key: self._function(key[None], *arrays[1:])[0])(arrays[0])
                 return self._function(*arrays)
 
         return lambda *arrays: self._as_called(functools.partial(on_backend, *arrays))

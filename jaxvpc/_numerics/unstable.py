@@ -359,8 +359,8 @@ class CallRules(Protocol):
     def batched(self, arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int]:
         """The result under ``vmap``, and its mapped axis."""
 
-    def for_platforms(self, platforms: Sequence[str]) -> Callable[..., Array] | None:
-        """The function to lower for these platforms, or None for the one that was traced."""
+    def lowered(self, platforms: Sequence[str], devices: int) -> Callable[..., Array] | None:
+        """The function to lower for these platforms and this many devices, or None for the one that was traced."""
 
 
 def call_with_rules(function: Callable[..., Array], arrays: Sequence[Array], rules: CallRules) -> Array:
@@ -404,7 +404,9 @@ def _call_operation() -> Any:
         return jax.jvp(of_moving, ({place: arrays[place] for place in moving},), (moving,))
 
     def lower(context: Any, *values: Any, program: Any, rules: CallRules) -> Any:
-        function = rules.for_platforms(context.platforms or context.module_context.platforms)
+        module = context.module_context
+        devices = getattr(getattr(module, "axis_context", None), "num_devices", 1)
+        function = rules.lowered(context.platforms or getattr(module, "platforms", ()), devices)
         return lower_fun(function or functools.partial(run, program=program), multiple_results=False)(context, *values)
 
     try:

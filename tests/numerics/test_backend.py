@@ -117,10 +117,14 @@ import jax, numpy as np, jaxvpc
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 model, study = jaxvpc.datasets.phenobarbital_model(), jaxvpc.datasets.phenobarbital()
 spread = NamedSharding(Mesh(jax.devices(), "replicate"), PartitionSpec("replicate"))
-keys = jax.device_put(jax.random.split(jax.random.key(0), 600), spread)
-values = jax.jit(jax.vmap(lambda key: jaxvpc.simulate(model, study, key=key)))(keys)
-assert [shard.data.shape for shard in values.addressable_shards] == [(300, 155)] * 2
-np.testing.assert_allclose(values[599], jaxvpc.simulate(model, study, key=keys[599]), rtol=1e-4)
+keys = jax.random.split(jax.random.key(0), 600)
+many = jax.vmap(lambda key: jaxvpc.simulate(model, study, key=key))
+for lowered in jax.jit(many).lower(jax.device_put(keys, spread)), jax.jit(many, in_shardings=spread).lower(keys):
+    kernel = lowered.compile()
+    assert "all-gather" not in kernel.as_text()
+    values = kernel(jax.device_put(keys, spread))
+    assert [shard.data.shape for shard in values.addressable_shards] == [(300, 155)] * 2
+    np.testing.assert_allclose(values[599], jaxvpc.simulate(model, study, key=keys[599]), rtol=1e-4)
 """
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
     assert subprocess.run([sys.executable, "-c", code], env=environment, check=False).returncode == 0
