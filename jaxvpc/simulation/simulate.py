@@ -22,8 +22,7 @@ from jaxvpc.engine.prediction import EtaColumns, ModelValues, Packed, predict_pa
 from jaxvpc.model.model import Model
 from jaxvpc.model.parameters import NamedParameters
 from jaxvpc.model.predicted import Predicted
-from jaxvpc.model.refusal import refuse_singular
-from jaxvpc.simulation.targets import Conditional, Target, resolve
+from jaxvpc.simulation.targets import Target, resolve
 from jaxvpc.simulation.tile_size import even_tile, tile_for
 from jaxvpc.simulation.uncertainty import ParameterSampler
 from jaxvpc.study.study import Study
@@ -116,10 +115,6 @@ class Simulator(eqx.Module):
     plan: Plan
     target: Target
     drawn: ParameterSampler | None
-
-    def refusal(self) -> Float[Array, ""]:
-        """As ``refuse_singular``, unless the effects are held, when their distribution plays no part."""
-        return jnp.zeros(()) if isinstance(self.target, Conditional) else refuse_singular(as_float(self.model.effects))
 
     @full_precision
     def effects(self, keys: Keys, indices: Indices | None) -> tuple[EtaColumns, ModelValues]:

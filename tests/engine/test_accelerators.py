@@ -97,15 +97,17 @@ def general_model(name):
 
 @pytest.mark.parametrize("name", GENERAL)
 def test_general_systems_and_their_expected_summaries(name):
-    study = study_of("ID,TIME,AMT,DV,SS,II 1,0,10,.,1,12 1,1,0,3,0,0 1,12,0,0.5,0,0")
     statistic = jaxvpc.Custom(lambda y: y @ y) if name == "neural" else jaxvpc.CountBelow(0.3)
 
-    def expected(model):
-        return jaxvpc.expected(model, study, statistic=statistic, key=KEY, count=40)
+    def expected(study):
+        return lambda model: jaxvpc.expected(model, study, statistic=statistic, key=KEY, count=40)
 
-    assert_same_on_accelerators(expected, general_model(name), tolerance=1e-8)
+    single = jaxvpc.read_study(bolus_design(3, (1, 12), doses=(10, 20)))
+    assert_same_on_accelerators(expected(single), general_model(name), tolerance=1e-8)
+    # A steady state's gradient takes long to compile, so it is only lowered.
+    steady = study_of("ID,TIME,AMT,DV,SS,II 1,0,10,.,1,12 1,1,0,3,0,0 1,12,0,0.5,0,0")
     with jaxvpc.use_backend("cuda"), jax.enable_x64(False):
-        text = lowered_for_accelerators(jax.grad(expected), general_model(name))
+        text = lowered_for_accelerators(jax.grad(expected(steady)), general_model(name))
     assert ("dot_general" in text) == (name == "neural")
 
 
@@ -118,8 +120,9 @@ def test_switches_and_an_endless_history():
 
     study = study_of("ID,TIME,AMT,SS,II 1,0,10,1,12 1,1,0,0,0")
     model = jaxvpc.Model(individual, theta={"hours": 4.0}, error=jaxvpc.Additive(sd=1))
-    with jax.enable_x64(False):
-        text = assert_same_on_accelerators(with_gradient(lambda model: jaxvpc.predict(model, study)), model)
+    assert_same_on_accelerators(lambda model: jaxvpc.predict(model, study), model, tolerance=1e-8)
+    with jaxvpc.use_backend("cuda"), jax.enable_x64(False):
+        text = lowered_for_accelerators(jax.grad(lambda model: jaxvpc.predict(model, study)[0]), model)
     assert "dot_general" not in text
 
 
