@@ -55,30 +55,25 @@ class PreparedForm(eqx.Module):
 
 
 @dataclass(frozen=True, eq=False)
-class _ByIdentity:
-    """Pinned checks that mean the same are one object. A user's class may have an ``==`` of its own, and no hash."""
+class UnpreparedForm:
+    """A pinned check as a static argument of ``jit``, to be prepared inside. Its plan then moves with the model."""
 
     check: Check
+    tiling: Tiling | None
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and self.check is other.check
+        # Pinned checks that mean the same are one object. A user's class may have an == of its own, and no hash.
+        return isinstance(other, UnpreparedForm) and self.check is other.check and self.tiling == other.tiling
 
     def __hash__(self) -> int:
         return id(self.check)
 
-
-class UnpreparedForm(eqx.Module):
-    """A pinned check as an argument of ``jit``, to be prepared inside it. Its plan then moves with the parameters."""
-
-    pinned: _ByIdentity = eqx.field(static=True, converter=_ByIdentity)
-    tiling: Tiling | None = eqx.field(static=True, default=None)
-
     def at(self, simulator: Simulator | None, study: Study, key: Key[Array, ""] | None) -> PreparedForm:
         """Prepare the check for these parameters, or for a study alone."""
         try:
-            return _prepared(self.pinned.check, simulator, study, key, self.tiling)
+            return _prepared(self.check, simulator, study, key, self.tiling)
         except Exception as error:  # NumPy, pandas and PEAK each have their own ways to refuse a traced value.
-            raise _NotTraceable(f"{self.pinned.check} cannot be prepared from traced values: {error}") from error
+            raise _NotTraceable(f"{self.check} cannot be prepared from traced values: {error}") from error
 
 
 FormSource = PreparedForm | UnpreparedForm

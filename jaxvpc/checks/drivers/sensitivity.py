@@ -195,26 +195,28 @@ def _derivatives(
 ) -> pd.DataFrame:
     """A row for each cell and parameter."""
     cell = np.repeat(cells.index, len(names))
-    table = cells.drop(columns=_NUMBERS).iloc[cell].reset_index(drop=True)
-    table = table.assign(cell=cell, parameter=names * len(cells), value=np.tile(at, len(cells)))
-    return table.assign(**{name: values.ravel() for name, values in slopes.items()})
+    labels = cells.drop(columns=_NUMBERS).iloc[cell].reset_index(drop=True)
+    numbers = {"cell": cell, "parameter": names * len(cells), "value": np.tile(at, len(cells))}
+    numbers |= {name: values.ravel() for name, values in slopes.items()}
+    return pd.concat([labels.drop(columns=list(numbers), errors="ignore"), pd.DataFrame(numbers)], axis=1)
 
 
 def _closing(
     cells: pd.DataFrame, slope: PerParameter, names: list[str], at: Float[np.ndarray, " parameter"]
 ) -> pd.DataFrame:
     """Least squares on the gaps, each in units of its cell's SD."""
-    gap = ((cells["observed"] - cells["mean"]) / cells["sd"]).to_numpy()
-    used = np.isfinite(gap)
-    gap, slope = gap[used], slope[used] / cells["sd"].to_numpy()[used, None]
+    observed, mean, sd = cells[_NUMBERS].to_numpy(float).T
     with np.errstate(divide="ignore", invalid="ignore"):
+        gap = (observed - mean) / sd
+        used = np.isfinite(gap)
+        gap, slope = gap[used], slope[used] / sd[used, None]
         change = gap @ slope / (slope**2).sum(axis=0)
         table = {
             "change": change,
             "relative_change": change / np.abs(at),
             "closed": change * (gap @ slope) / (gap @ gap),
         }
-    frame = pd.DataFrame({"parameter": names, "value": at, **table}).replace([np.inf, -np.inf], np.nan)
+    table = {name: np.where(np.isinf(values), np.nan, values) for name, values in table.items()}
     # The best first; and among those that close as much, as all do for a single cell, the smallest change.
-    order = np.lexsort((frame["relative_change"].abs(), -frame["closed"].round(6)))
-    return frame.iloc[order].reset_index(drop=True)
+    order = np.lexsort((np.abs(table["relative_change"]), -table["closed"].round(6)))
+    return pd.DataFrame({"parameter": names, "value": at, **table}).iloc[order].reset_index(drop=True)

@@ -1,5 +1,6 @@
 """The visual predictive check, as a ``Check``, and the function ``vpc`` that runs it."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple, Self, cast
@@ -164,6 +165,13 @@ class _AsPlanned(VPCCheck):
         if run.study.design != self.design:
             raise StudyError("This VPC is of another study.")
         return self.plan
+
+    def labels(self, plan: VPCPlan, summary: PyTree) -> pd.DataFrame:
+        return self._labels.copy()
+
+    @functools.cached_property
+    def _labels(self) -> pd.DataFrame:
+        return super().labels(self.plan, None)
 
     def _baseline(self, plan: VPCPlan, run: Run) -> Baseline:
         return self.baseline or super()._baseline(plan, run)
