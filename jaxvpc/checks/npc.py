@@ -178,7 +178,10 @@ class NPCCheck(RecordCheck[NPCPlan]):
         lower, median, upper = column_quantiles(counts[1:], np.array([tail, 0.5, 1 - tail]), "inverted_cdf")
         records, beyond = np.diff(evidence.plan.strata.bounds), np.repeat(self._ranks_beyond(len(counts)), 2)
         expected = np.outer(records, beyond).ravel() / len(counts)
-        return NPCCounts(expected, counts[0], lower, median, upper, evidence.verdict.p_value)
+        # A NaN has a rank, but not one to count.
+        xp = namespace(counts)
+        observed = xp.where(xp.isnan(evidence.observed.values).any(), np.nan, counts[0])
+        return NPCCounts(expected, observed, lower, median, upper, evidence.verdict.p_value)
 
     def result(self, evidence: Evidence[NPCPlan], description: NPCCounts) -> NPC:
         run, strata, intervals = evidence.run, evidence.plan.strata, np.repeat(self.intervals, 2)

@@ -54,8 +54,8 @@ def shape_of_ranks(
         expected: Their ``blom_scores``.
     """
     xp = namespace(ranks)
-    ordered = ranks.astype(np.int32, order="C") if xp is np else ranks.astype(np.int32)
-    ordered = xp.sort(ordered, axis=1)
+    # NumPy sorts fastest in 32 bits, and with each row in one piece.
+    ordered = xp.sort(np.ascontiguousarray(ranks, np.int32) if xp is np else ranks.astype(np.int32), axis=1)
     # The gaps from the expected scores are small, so their sums keep the digits that 1 − r² would cancel.
     gaps = scores_of(ordered, size)
     gaps -= expected[None]

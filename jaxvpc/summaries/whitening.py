@@ -118,7 +118,7 @@ def whitening_matrices(
 
 def _in_own_basis(
     matrices: Float[Array, "profile record record"],
-    mean: Float[Array, "profile record"],
+    mean: Float[Either, "profile record"],
     kept: Bool[Either, "profile record"] | None,
 ) -> tuple[Float[Array, "profile record record"], Bool[Array, " profile"]]:
     """Judge inverse Cholesky factors by the records' own correlations, which a change of basis has hidden."""

@@ -202,3 +202,14 @@ def test_scores_that_are_all_alike_have_no_variance_and_are_not_normal():
     y = np.random.default_rng(0).normal(size=(39, len(rows)))
     result = jaxvpc.npde(Replicates.from_array(jaxvpc.read_study(rows.assign(DV=100.5)), y))
     assert result.tests["observed"].tolist() == pytest.approx([stats.norm.ppf(39.5 / 40), 0, 1])
+
+
+def test_observed_values_that_are_not_finite_give_no_numbers():
+    design = jaxvpc.read_study(rows_of())
+    y = np.ones(len(design.dv))
+    y[3] = np.nan
+    assert np.isnan(describer(design, NPCCheck(), 39)(model_of(), y, KEY).observed).all()
+    assert np.isnan(describer(design, NPDECheck(), 39)(model_of(), y, KEY).npde).all()
+    y[3] = np.inf
+    with pytest.raises(ValueError, match="An observed value is infinite"):
+        jaxvpc.npde(Replicates(model_of(), design.with_observations(y), key=KEY, count=39))

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxvpc._numerics.arrays import full_precision
-from jaxvpc._numerics.either import Either
+from jaxvpc._numerics.either import Either, namespace
 from jaxvpc._numerics.quantiles import column_quantiles
 from jaxvpc.checks.base import Evidence
 from jaxvpc.checks.drivers.check import check, shorthand_for
@@ -43,6 +43,9 @@ class NPDECheck(NPDEOptions, RecordCheck[NPDEPlan]):
         return plan_npde(self, run)
 
     def gather(self, plan: NPDEPlan, run: Run) -> ProfilePool:
+        # It would leave its subject without a covariance, and so out of the tests.
+        infinite = namespace(run.dv).isinf(run.dv[plan.chosen]).any()
+        run.refuse_if(infinite, "An observed value is infinite. Correct it, or leave its record out with where=.")
         return ProfilePool.of(plan, run, seed_of(self.key))
 
     @full_precision

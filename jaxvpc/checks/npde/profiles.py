@@ -12,7 +12,8 @@ from jaxtyping import Bool, Int, Shaped
 from jaxvpc._numerics.capacity import cores
 from jaxvpc._numerics.either import Either, namespace
 
-Item, T = TypeVar("Item"), TypeVar("T")
+Item = TypeVar("Item")
+T = TypeVar("T")
 _CACHED_VALUES = 2**17
 _LEAST_FOR_THREADS = 2**18
 _THREADS_IN_USE = threading.Lock()
