@@ -21,7 +21,8 @@ def independent(errors):
 
 @jax.jit
 def _many(drawn):
-    return jax.vmap(lambda key: as_float(drawn).values(key, None))(jax.random.split(KEY, 40_000))
+    keys, numbers = jax.random.split(KEY, 40_000), jax.numpy.arange(40_000, dtype="uint32")
+    return jax.vmap(as_float(drawn).values)(keys, numbers)
 
 
 def drawn(model, matrix, **options):
