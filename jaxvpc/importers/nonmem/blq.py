@@ -15,9 +15,9 @@ import pandas as pd
 
 from jaxvpc.engine.prediction import predict
 from jaxvpc.errors import ModelError, StudyError
-from jaxvpc.importers.nonmem.blq_marks import BLQMarks, Column
+from jaxvpc.importers.nonmem.blq_marks import BLQMarks, FileColumn
 from jaxvpc.importers.nonmem.dataset import InputData
-from jaxvpc.importers.nonmem.filters import Mask
+from jaxvpc.importers.nonmem.filters import RecordMask
 from jaxvpc.importers.nonmem.m3 import LowerLimit
 from jaxvpc.importers.nonmem.study import build_study
 from jaxvpc.importers.nonmem.translation import Translation
@@ -106,7 +106,7 @@ def _with_censoring(marks: BLQMarks, translation: Translation, lloq: Limit, *, r
     return LimitedRun(translation, study, [f"{reason}. So the VPC drops the replicates' values below {origin} too"])
 
 
-def _warnings(left_out: Mask, imputed: Mask) -> list[str]:
+def _warnings(left_out: RecordMask, imputed: RecordMask) -> list[str]:
     """The notes for a run that keeps its own handling of BLQ samples."""
     notes = []
     if left_out.any():
@@ -116,7 +116,7 @@ def _warnings(left_out: Mask, imputed: Mask) -> list[str]:
     return notes
 
 
-def _with_limit_of_code(marks: BLQMarks, of_code: LowerLimit, limit: Column, *, given: bool) -> Column:
+def _with_limit_of_code(marks: BLQMarks, of_code: LowerLimit, limit: FileColumn, *, given: bool) -> FileColumn:
     """The limits, with those of the M3 code in place wherever it has one. Any that were ``given`` must agree."""
     dataset = marks.dataset
     stated = pd.Series(of_code.value, dataset.table.frame.index).reindex(dataset.cells.text.index).to_numpy()
@@ -128,7 +128,7 @@ def _with_limit_of_code(marks: BLQMarks, of_code: LowerLimit, limit: Column, *, 
     return np.where(np.isnan(stated), np.where(np.isnan(common), limit, common), stated)
 
 
-def _restored(run: Translation, marks: BLQMarks, chosen: Mask, limit: Column) -> Translation:
+def _restored(run: Translation, marks: BLQMarks, chosen: RecordMask, limit: FileColumn) -> Translation:
     """The run with these samples as ordinary observations, which is how the code must see them to simulate them.
 
     It is a ``StudyError`` if they have no finite PRED, or move that of the run's own observations.

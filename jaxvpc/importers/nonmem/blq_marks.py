@@ -10,12 +10,12 @@ from jaxtyping import Float
 from jaxvpc.errors import StudyError, listing
 from jaxvpc.importers.nonmem.cells import as_numbers
 from jaxvpc.importers.nonmem.dataset import InputData
-from jaxvpc.importers.nonmem.filters import Filter, Mask
+from jaxvpc.importers.nonmem.filters import Filter, RecordMask
 from jaxvpc.importers.nonmem.translation import Translation
 from jaxvpc.study.censoring import Limit
 from jaxvpc.study.records import starts
 
-Column = Float[np.ndarray, " record"]
+FileColumn = Float[np.ndarray, " record"]
 
 _FLAG = re.compile(r"(IS_?)?(BLQ|BQL|BLOQ|BLLOQ|BLLQ|CENS)_?(FL|FLG|FLAG|FN|N)?")
 _LIMIT = re.compile(r"LL?OQ|LLQ")
@@ -42,7 +42,7 @@ class BLQMarks:
     def __init__(self, dataset: InputData, translation: Translation) -> None:
         text = dataset.cells.text
         self.dataset = dataset
-        self._parsed: dict[str | None, Column] = {}
+        self._parsed: dict[str | None, FileColumn] = {}
         self.kept = dataset.passing(dataset.every_filter)
         self.observed = np.asarray(text.index.isin(dataset.table.frame.index[translation.rows.observed]))
         self.dose = np.zeros(len(text), bool)
@@ -56,7 +56,7 @@ class BLQMarks:
         self.floor = np.nan
         self.filters = [one for one in dataset.every_filter if self._take_if_blq(one)]
 
-    def numbers(self, column: str | None) -> Column:
+    def numbers(self, column: str | None) -> FileColumn:
         """A column as numbers, with NaN for text. One that the file lacks is 0."""
         text = self.dataset.cells.text
         if column not in self._parsed:
@@ -70,7 +70,7 @@ class BLQMarks:
         filtered = any(one.column == column for one in self.dataset.filters)
         return bool(_LIMIT.fullmatch(name)) and filtered and set(self.numbers(column)) == {0, 1}
 
-    def _marked_in_cells(self) -> Mask:
+    def _marked_in_cells(self) -> RecordMask:
         """The samples whose flag is set, or whose DV says that they are BLQ."""
         text = self.dataset.cells.text
         flagged = np.zeros(len(text), bool)
@@ -99,7 +99,7 @@ class BLQMarks:
         alone = one.drops & self.dataset.passing(others)
         return bool(alone.any() and self.marked[alone].all())
 
-    def left_out(self) -> Mask:
+    def left_out(self) -> RecordMask:
         """The samples that the run lacks for being below the limit, and for no other reason."""
         others = [one for one in self.dataset.every_filter if not any(one is own for own in self.filters)]
         found = self.marked & ~self.observed & self.dataset.passing(others)
@@ -114,7 +114,7 @@ class BLQMarks:
         before = self._before_any_dose()
         return found & (~before | np.isin(self.endpoint, self.endpoint[self.observed & before & ~self.marked]))
 
-    def _before_any_dose(self) -> Mask:
+    def _before_any_dose(self) -> RecordMask:
         """The records up to the time of the first dose since the subject's start or a reset, but for a steady state."""
         period = np.cumsum(starts(self.numbers("ID")) | (self.numbers("EVID") >= 3))
         dose = self.dose & self.kept & (self.numbers("EVID") != 3)
@@ -138,7 +138,7 @@ class BLQMarks:
                 )
         return notes
 
-    def imputed(self, logarithmic: bool) -> Mask:
+    def imputed(self, logarithmic: bool) -> RecordMask:
         """The marked samples that the run kept with a stand-in for their value, such as 0 or half the limit."""
         kept = self.marked & self.observed
         if not kept.any():
@@ -149,7 +149,7 @@ class BLQMarks:
         doubtful = (groups.transform("nunique").to_numpy() > 1) | ~(self.dv <= limit)[kept]
         return kept & ~np.isin(self.endpoint, self.endpoint[kept][doubtful])
 
-    def limits(self, lloq: Limit, concerned: Mask, logarithmic: bool) -> tuple[Column, str]:
+    def limits(self, lloq: Limit, concerned: RecordMask, logarithmic: bool) -> tuple[FileColumn, str]:
         """The limit on each record of the endpoints that have ``concerned`` records, and words on where it is from.
 
         It is the first there is of: the user's ``lloq``, a filter's, a column that agrees with the data, and the least
@@ -183,7 +183,7 @@ class BLQMarks:
         values = listing(f"{x:g}" for x in np.unique(least[concerned]))
         return np.where(limited, least, np.nan), f"the least quantified value, {values} (lloq= gives the true limit)"
 
-    def _stated(self, name: str) -> Column:
+    def _stated(self, name: str) -> FileColumn:
         """The limits in a data item, with NaN for an empty cell."""
         dataset = self.dataset
         if (column := dataset.names.get(name.strip().upper())) is None:
@@ -194,7 +194,7 @@ class BLQMarks:
             raise StudyError(f"{dataset.path.name}, line {line}: {name} is no number, and is needed for lloq=.")
         return np.where(dataset.cells.empty[column], np.nan, values)
 
-    def _by_endpoint(self, lloq: Mapping[int, float] | Mapping[str, float]) -> Column:
+    def _by_endpoint(self, lloq: Mapping[int, float] | Mapping[str, float]) -> FileColumn:
         """Each record's limit from the user's dict, with NaN for an endpoint that it leaves out."""
         limits = pd.Series(list(lloq.values()), as_numbers(pd.Series(list(map(str, lloq)), dtype=object)), float)
         known = np.unique(self.endpoint[self.observed])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxvpc.importers.nonmem.code import Interpreter
 from jaxvpc.importers.nonmem.graph import Node
-from jaxvpc.importers.nonmem.rows import Rows
+from jaxvpc.importers.nonmem.rows import DataRows
 from jaxvpc.importers.nonmem.stream import Line, Stream
 from jaxvpc.study.records import starts
 
@@ -48,7 +48,7 @@ def read_calling(stream: Stream, name: str) -> Calling:
     return Calling(flag, lines)
 
 
-def held_inputs(pk: Calling, code: Interpreter, rows: Rows) -> dict[str, Node]:
+def held_inputs(pk: Calling, code: Interpreter, rows: DataRows) -> dict[str, Node]:
     """The data items as $PK last saw them, if it runs only for a new subject, or for a new time."""
     if pk.every_record:
         return {}

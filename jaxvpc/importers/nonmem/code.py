@@ -7,7 +7,16 @@ from dataclasses import dataclass, field, replace
 
 from jaxvpc.importers.nonmem.graph import Graph, Node
 from jaxvpc.importers.nonmem.stream import Line
-from jaxvpc.importers.nonmem.syntax import MAX_NESTING, RELATIONS, Tree, branches, operands, parse, statements, words
+from jaxvpc.importers.nonmem.syntax import (
+    MAX_NESTING,
+    RELATIONS,
+    SyntaxTree,
+    branches,
+    operands,
+    parse,
+    statements,
+    words,
+)
 
 _OPERATIONS = {"+": "add", "-": "sub", "*": "mul", "/": "div"}
 _FUNCTIONS = {name: name.lower() for name in ("EXP", "LOG", "LOG10", "SQRT", "ABS", "SIN", "COS", "TAN", "TANH")} | {
@@ -145,7 +154,7 @@ class Interpreter:
         elif keyword in ("CALL", "RETURN") and reached is not graph.false:
             line.refuse(f"{keyword} is not supported outside a block for ICALL 4.")
 
-    def _assign(self, assignment: Tree, line: Line) -> None:
+    def _assign(self, assignment: SyntaxTree, line: Line) -> None:
         target, expression = branches(assignment)
         if self._active is self.graph.false:
             self.skipped.append(line)
@@ -197,7 +206,7 @@ class Interpreter:
                 merged[name] = graph("select", condition, if_true.get(name, unassigned), if_false.get(name, unassigned))
         return merged
 
-    def _name(self, variable: Tree, line: Line) -> str:
+    def _name(self, variable: SyntaxTree, line: Line) -> str:
         """A variable's name, with any index worked out, as in THETA(1)."""
         (name,), indices = words(variable), branches(variable)
         if not indices:
@@ -207,7 +216,7 @@ class Interpreter:
             line.refuse(f"{name}(...) is not a supported function, or its index is not a plain whole number.")
         return f"{name}({int(index.number)})"
 
-    def _condition(self, tree: Tree, line: Line) -> Node:
+    def _condition(self, tree: SyntaxTree, line: Line) -> Node:
         graph, children = self.graph, branches(tree)
         if self._active is graph.false:
             return graph.false
@@ -222,7 +231,7 @@ class Interpreter:
         op = RELATIONS.get(relation, relation[1:3].lower())  # .GT. is "gt".
         return graph(op, *(self._number(child, line) for child in children))
 
-    def _number(self, tree: Tree, line: Line) -> Node:
+    def _number(self, tree: SyntaxTree, line: Line) -> Node:
         """The formula of an arithmetic expression."""
         if tree.data == "number":
             return self.graph.constant(float(words(tree)[0].replace("D", "E")))
@@ -237,7 +246,7 @@ class Interpreter:
             line.refuse("a condition stands where a number is needed.")
         return self._variable_or_call(tree, line)
 
-    def _left_to_right(self, tree: Tree, line: Line) -> Node:
+    def _left_to_right(self, tree: SyntaxTree, line: Line) -> Node:
         """A sum or a product. Fortran truncates a quotient for as long as all the operands are integers."""
         first, *rest = branches(tree)
         value, whole = self._number(first, line), self._is_integer(first)
@@ -248,7 +257,7 @@ class Interpreter:
                 value = self.graph("trunc", value)
         return value
 
-    def _variable_or_call(self, tree: Tree, line: Line) -> Node:
+    def _variable_or_call(self, tree: SyntaxTree, line: Line) -> Node:
         (word,), arguments = words(tree), branches(tree)
         function = word if word in _FUNCTIONS else word.removeprefix("D")  # DEXP is EXP in double precision.
         if arguments and function in _FUNCTIONS:
@@ -272,6 +281,6 @@ class Interpreter:
             args = (args[0], self.graph("guard", self._active, args[1]))
         return self.graph(op, *args)
 
-    def _is_integer(self, tree: Tree) -> bool:
+    def _is_integer(self, tree: SyntaxTree) -> bool:
         """Whether Fortran does this in whole numbers. NM-TRAN makes every constant a real one."""
         return bool(self.integers) and self.integers.issuperset(operands(tree))

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from jaxvpc.errors import StudyError
 from jaxvpc.importers.nonmem.cells import DataCells, as_numbers, read_cells
-from jaxvpc.importers.nonmem.filters import Filter, Mask, read_filters
+from jaxvpc.importers.nonmem.filters import Filter, RecordMask, read_filters
 from jaxvpc.importers.nonmem.stream import Option, Stream
 from jaxvpc.study.reading.clock import elapsed_hours
 from jaxvpc.study.records import starts
@@ -65,7 +65,7 @@ class InputData:
         """The cells of TIME and of any date."""
         return self.cells.text.filter(["TIME", *_DATES])
 
-    def passing(self, filters: list[Filter]) -> Mask:
+    def passing(self, filters: list[Filter]) -> RecordMask:
         """Which of the file's records none of these filters drops."""
         return ~np.any([np.zeros(len(self.cells.text), bool), *(one.drops for one in filters)], axis=0)
 
@@ -83,7 +83,7 @@ class InputData:
         _refuse_unsupported(table, self.stream)
         return table
 
-    def with_records(self, restored: Mask, values: dict[str, Float[np.ndarray, " record"]]) -> "InputData":
+    def with_records(self, restored: RecordMask, values: dict[str, Float[np.ndarray, " record"]]) -> "InputData":
         """The same data with some records back in, whatever the filters say, and with ``values`` in their cells."""
         text = self.cells.text.copy()
         for name, column in values.items():

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from jaxvpc.importers.nonmem.graph import Graph, Node, leaf_names, upstream
-from jaxvpc.importers.nonmem.rows import Rows
+from jaxvpc.importers.nonmem.rows import DataRows
 from jaxvpc.study.table import STANDARD
 
 MISREAD = ("C", "CENS", "BLQ", "LLOQ", "ULOQ")
@@ -11,7 +11,7 @@ MISREAD = ("C", "CENS", "BLQ", "LLOQ", "ULOQ")
 _MOST_ENDPOINTS = 12
 
 
-def find_endpoint(graph: Graph, prediction: Node, pk_variables: dict[str, Node] | None, rows: Rows) -> str | None:
+def find_endpoint(graph: Graph, prediction: Node, pk_variables: dict[str, Node] | None, rows: DataRows) -> str | None:
     """The first of these that varies among the observations: DVID, an item that switches the prediction, and CMT.
 
     ``pk_variables`` is None for $PRED, in which CMT has no meaning of its own.

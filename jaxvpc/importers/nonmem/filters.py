@@ -16,7 +16,7 @@ _CONDITION = re.compile(
     r"\s*([A-Za-z]\w*?)\s*(\.(?:EQ|NE|LT|LE|GT|GE)N?\.|==|/=|<=|>=|<|>|=|\s)\s*(\S+)\s*", re.IGNORECASE
 )
 
-Mask = Bool[np.ndarray, " record"]
+RecordMask = Bool[np.ndarray, " record"]
 
 
 class Filter(NamedTuple):
@@ -30,7 +30,7 @@ class Filter(NamedTuple):
     """
 
     written: str
-    drops: Mask
+    drops: RecordMask
     column: str | None = None
     floor: float | None = None
 
@@ -52,7 +52,9 @@ def read_filters(cells: DataCells, options: list[Option], synonyms: dict[str, st
     return filters + accepting
 
 
-def _read_condition(written: str, option: Option, cells: DataCells, synonyms: dict[str, str], left: Mask) -> Filter:
+def _read_condition(
+    written: str, option: Option, cells: DataCells, synonyms: dict[str, str], left: RecordMask
+) -> Filter:
     """Apply one condition. As in NONMEM, .EQ. and .NE. compare text, and all other operators compare numbers.
 
     Only the cells of the records that are ``left`` by the earlier conditions must suit it.

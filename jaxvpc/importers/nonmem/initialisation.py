@@ -6,10 +6,10 @@ import pandas as pd
 from jaxvpc.importers.nonmem.advans import Compartments
 from jaxvpc.importers.nonmem.code import Interpreter
 from jaxvpc.importers.nonmem.graph import Graph, Node, upstream
-from jaxvpc.importers.nonmem.rows import Rows
+from jaxvpc.importers.nonmem.rows import DataRows
 
 
-def hold_initial_block(pk: Interpreter, rows: Rows) -> list[str]:
+def hold_initial_block(pk: Interpreter, rows: DataRows) -> list[str]:
     """Give what $PK sets only where A_0FLG is 1 a formula that holds on every record, and return those names.
 
     Such a variable keeps its value until the next reset, so it is its formula at the data of the period's first record.
@@ -38,7 +38,7 @@ def hold_initial_block(pk: Interpreter, rows: Rows) -> list[str]:
     return [node.name for node in replacements if node.op == "carried"]
 
 
-def keep_empty_while_off(compartments: Compartments, pk: Interpreter, rows: Rows) -> None:
+def keep_empty_while_off(compartments: Compartments, pk: Interpreter, rows: DataRows) -> None:
     """Change the dynamics so that an INITIALOFF compartment holds nothing until a dose or EVID 2 turns it on.
 
     What flows towards it before then is lost.

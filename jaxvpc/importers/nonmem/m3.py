@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxvpc.importers.nonmem.filters import Mask
+from jaxvpc.importers.nonmem.filters import RecordMask
 from jaxvpc.importers.nonmem.graph import COMPARISONS, Graph, Node, leaf_names, upstream
 from jaxvpc.importers.nonmem.observation import split_y
 from jaxvpc.importers.nonmem.parameters import SigmaNames
-from jaxvpc.importers.nonmem.rows import USUAL_TRIAL, Rows
+from jaxvpc.importers.nonmem.rows import USUAL_TRIAL, DataRows
 from jaxvpc.importers.nonmem.stream import Line
 
 _LIMIT_TRIALS = (1e-3, 0.03, 0.7)
@@ -20,12 +20,12 @@ _ANY_PROBABILITY = 0.25
 class LowerLimit(NamedTuple):
     """The lower limit of quantification on each record: whether it is below it, and its value or NaN."""
 
-    censored: Mask
+    censored: RecordMask
     value: Float[np.ndarray, " record"]
 
 
 def find_censoring(
-    graph: Graph, y: Node, flag: Node, rows: Rows, sigma: SigmaNames, line: Line
+    graph: Graph, y: Node, flag: Node, rows: DataRows, sigma: SigmaNames, line: Line
 ) -> tuple[Node, LowerLimit]:
     """Return Y as it is for a quantifiable record, and the limit; or refuse a ``flag`` (F_FLAG) that is not for M3.
 
@@ -46,7 +46,7 @@ def find_censoring(
     )
 
 
-def _when_censored(comparisons: list[Node], rows: Rows, censored: Mask) -> dict[Node, bool]:
+def _when_censored(comparisons: list[Node], rows: DataRows, censored: RecordMask) -> dict[Node, bool]:
     """How each comparison comes out on the censored records. If there are none, the opposite of how it mostly does."""
     outcomes = zip(comparisons, rows.evaluate(comparisons), strict=True)
     if censored.any():
@@ -58,8 +58,8 @@ def _as_m3(
     graph: Graph,
     y: Node,
     flag: Node,
-    rows: Rows,
-    censored: Mask,
+    rows: DataRows,
+    censored: RecordMask,
     when_censored: dict[Node, bool],
     sigma: SigmaNames,
     line: Line,

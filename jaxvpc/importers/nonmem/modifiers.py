@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 
 from jaxvpc.importers.nonmem.formulas import DosingFormulas
 from jaxvpc.importers.nonmem.graph import Graph, Node, leaf_names
-from jaxvpc.importers.nonmem.rows import USUAL_TRIAL, Rows
+from jaxvpc.importers.nonmem.rows import USUAL_TRIAL, DataRows
 from jaxvpc.study.records import MODELLED_DURATION, MODELLED_RATE
 from jaxvpc.study.study import Study
 
@@ -25,7 +25,7 @@ _RARE = 5.0
 """Effects beyond this many SDs are too rare to move a check."""
 
 
-def refuse_changing_modifiers(study: Study, dosing: DosingFormulas, rows: Rows) -> None:
+def refuse_changing_modifiers(study: Study, dosing: DosingFormulas, rows: DataRows) -> None:
     """Refuse a lagged or ADDL dose whose modifiers differ on the next record after it enters.
 
     NONMEM reads them on that record, and jaxvpc on the dose's own.
@@ -63,7 +63,7 @@ def refuse_changing_modifiers(study: Study, dosing: DosingFormulas, rows: Rows) 
 
 
 def refuse_changing_rates(
-    study: Study, dosing: DosingFormulas, graph: Graph, rows: Rows, eta_sd: dict[str, float]
+    study: Study, dosing: DosingFormulas, graph: Graph, rows: DataRows, eta_sd: dict[str, float]
 ) -> None:
     """Refuse an infusion whose modelled rate changes on a record that it may run into.
 
@@ -99,7 +99,11 @@ def _equal(first: Float[np.ndarray, " n"], second: Float[np.ndarray, " n"]) -> B
 
 
 def _longest(
-    fields: dict[str, Node], graph: Graph, rows: Rows, amount: Float[np.ndarray, " record"], eta_sd: dict[str, float]
+    fields: dict[str, Node],
+    graph: Graph,
+    rows: DataRows,
+    amount: Float[np.ndarray, " record"],
+    eta_sd: dict[str, float],
 ) -> Float[np.ndarray, " record"]:
     """The time from each record to the end of its infusion, under the effects that prolong it most."""
     roots = [fields["rate"], fields.get("bioavailability", graph.one), fields.get("lag", graph.zero)]

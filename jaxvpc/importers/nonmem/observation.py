@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxvpc.importers.nonmem.graph import Graph, Node, upstream
 from jaxvpc.importers.nonmem.parameters import RunParameters, SigmaNames
-from jaxvpc.importers.nonmem.rows import Rows
+from jaxvpc.importers.nonmem.rows import DataRows
 from jaxvpc.importers.nonmem.stream import Line
 from jaxvpc.study.records import starts
 
@@ -47,7 +47,7 @@ def split_y(graph: Graph, y: Node, sigma: SigmaNames, line: Line) -> Observation
     return ObservationFormulas(centre, sd, logarithmic)
 
 
-def refuse_shared_residuals(graph: Graph, y: Node, rows: Rows, parameters: RunParameters, line: Line) -> None:
+def refuse_shared_residuals(graph: Graph, y: Node, rows: DataRows, parameters: RunParameters, line: Line) -> None:
     """The records of an L2 group have one draw of each EPS between them, and here every record draws its own."""
     if "L2" not in rows.columns:
         return

@@ -11,7 +11,7 @@ from jaxvpc.importers.nonmem.formulas import DosingFormulas
 from jaxvpc.importers.nonmem.graph import Node
 from jaxvpc.importers.nonmem.initialisation import hold_initial_block, keep_empty_while_off
 from jaxvpc.importers.nonmem.modifiers import PREFIXES
-from jaxvpc.importers.nonmem.rows import Rows
+from jaxvpc.importers.nonmem.rows import DataRows
 from jaxvpc.importers.nonmem.stream import Stream
 
 
@@ -32,7 +32,7 @@ class PKModel(NamedTuple):
 
 
 def run_predpp(
-    stream: Stream, start: Interpreter, epsilons: dict[str, Node], rows: Rows
+    stream: Stream, start: Interpreter, epsilons: dict[str, Node], rows: DataRows
 ) -> tuple[PKModel, Interpreter]:
     """Return the PK model, and the interpreter as $ERROR leaves it. ``start`` is one that has run nothing yet."""
     if not stream.all("SUBROUTINES") or "TIME" not in rows.columns:
@@ -62,7 +62,7 @@ def run_predpp(
     return PKModel(compartments, pk.variables, dosing, initial), error
 
 
-def _scaled_amount(compartments: Compartments, pk: Interpreter, rows: Rows) -> Node:
+def _scaled_amount(compartments: Compartments, pk: Interpreter, rows: DataRows) -> Node:
     """The formula of F: the amount in the compartment that a record observes, divided by its scale Sn."""
     graph, given, default = pk.graph, rows.item("CMT"), compartments.observed
     rows.table.refuse(

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 import numpy as np
 from jaxtyping import Float, Real, Shaped
 
-from jaxvpc.importers.nonmem.filters import Mask
+from jaxvpc.importers.nonmem.filters import RecordMask
 from jaxvpc.importers.nonmem.graph import Evaluated, Graph, Node, evaluate, leaf_names, upstream
 from jaxvpc.study.records import starts
 from jaxvpc.study.table import Table
 
 USUAL_TRIAL = 0.7
-"""A value for ``Rows.evaluate`` at which no formula is likely to vanish or be undefined."""
+"""A value for ``DataRows.evaluate`` at which no formula is likely to vanish or be undefined."""
 
 
 def column_of(node: Node) -> str:
@@ -25,7 +25,7 @@ def _columns_read(roots: list[Node]) -> list[str]:
     return [column_of(node) for node in upstream(roots) if node.op in ("data", "carried")]
 
 
-class Rows:
+class DataRows:
     """The records as the code sees them. The translation adds columns as it goes.
 
     Attributes:
@@ -41,10 +41,10 @@ class Rows:
         self.columns: dict[str, Float[np.ndarray, " record"]] = {
             name: table.frame[name].to_numpy(float) for name in table.frame.columns
         }
-        self.first: Mask = starts(self.columns["ID"])
+        self.first: RecordMask = starts(self.columns["ID"])
         self._origins: dict[str, list[str]] = {}  # For each added column, those that it is made from.
         self._add_supplied_items(predpp=predpp)
-        self.observed: Mask = self.columns["MDV"] == 0
+        self.observed: RecordMask = self.columns["MDV"] == 0
         if predpp:
             self.observed &= self.columns["EVID"] == 0
 
@@ -65,7 +65,7 @@ class Rows:
         """A data item that $INPUT need not have, and that is then 0."""
         return self.columns.get(name, np.zeros(len(self.first)))
 
-    def refuse(self, bad: Mask, message: str) -> None:
+    def refuse(self, bad: RecordMask, message: str) -> None:
         """Raise a ``StudyError`` that names the first bad record, if there is one."""
         self.table.refuse(bad, lambda _: message)
 
@@ -74,7 +74,7 @@ class Rows:
         given = self.item("CMT")
         return np.where(np.isin(self.columns["EVID"], (1, 4)), np.where(given == 0, default, given), 0)
 
-    def hold(self, column: str, fresh: Mask) -> str:
+    def hold(self, column: str, fresh: RecordMask) -> str:
         """Add a column that keeps the value of the latest ``fresh`` record, and return its name.
 
         That is the column's own name, if holding it changes nothing.

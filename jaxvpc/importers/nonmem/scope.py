@@ -11,7 +11,7 @@ from jaxvpc.importers.nonmem.dataset import InputData
 from jaxvpc.importers.nonmem.filters import Filter
 from jaxvpc.importers.nonmem.graph import Graph, Node
 from jaxvpc.importers.nonmem.parameters import RunParameters
-from jaxvpc.importers.nonmem.rows import Rows
+from jaxvpc.importers.nonmem.rows import DataRows
 from jaxvpc.importers.nonmem.stream import Stream
 
 _IN_ESTIMATION = {
@@ -27,7 +27,7 @@ _IN_ESTIMATION = {
 _IGNORE = "PRED_IGNORE_DATA"
 
 
-def new_interpreter(graph: Graph, dataset: InputData, parameters: RunParameters, rows: Rows) -> Interpreter:
+def new_interpreter(graph: Graph, dataset: InputData, parameters: RunParameters, rows: DataRows) -> Interpreter:
     """An interpreter that knows the data items, THETA and ETA. EPS is left out, since $PK does not know it."""
     stream = dataset.stream
     inputs = {name: graph.constant(value) for name, value in _IN_ESTIMATION.items()}
@@ -71,7 +71,7 @@ def without_ignored(dataset: InputData, parameters: RunParameters) -> InputData:
     lines = stream.lines("PRED") or read_calling(stream, "PK").lines
     if not any(_IGNORE in line.text.upper() for line in lines):
         return dataset
-    rows = Rows(dataset.table, parameters.theta, predpp=stream.uses_predpp)
+    rows = DataRows(dataset.table, parameters.theta, predpp=stream.uses_predpp)
     in_this_pass = {"ICALL": graph.constant(-1.0), f"{_IGNORE}_TEST": graph.one, _IGNORE: graph.zero}
     code = new_interpreter(graph, dataset, parameters, rows)
     code = replace(code.copy(epsilons(graph, parameters) | in_this_pass), returns=True).run(lines)

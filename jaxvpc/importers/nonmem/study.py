@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 
 from jaxvpc.importers.nonmem.endpoints import MISREAD
-from jaxvpc.importers.nonmem.filters import Mask
+from jaxvpc.importers.nonmem.filters import RecordMask
 from jaxvpc.importers.nonmem.formulas import ModelFormulas
 from jaxvpc.importers.nonmem.m3 import LowerLimit
-from jaxvpc.importers.nonmem.rows import Rows
+from jaxvpc.importers.nonmem.rows import DataRows
 from jaxvpc.study.reading.read import study_from
 from jaxvpc.study.study import Study
 from jaxvpc.study.table import STANDARD, build_table
@@ -18,7 +18,7 @@ _NO_DRUG = 1e-30
 """A study has no infusion at the rate 0. This one changes no digit of a result, and float32 still holds it."""
 
 
-def study_names(rows: Rows, read: list[str], *, predpp: bool) -> dict[str, str]:
+def study_names(rows: DataRows, read: list[str], *, predpp: bool) -> dict[str, str]:
     """The study's name for each column that the formulas read, and for the data set's other columns.
 
     A name to which a study would give another meaning, or other values, gets the suffix _DATA.
@@ -34,7 +34,7 @@ def study_names(rows: Rows, read: list[str], *, predpp: bool) -> dict[str, str]:
     }
 
 
-def build_study(rows: Rows, formulas: ModelFormulas, limit: LowerLimit | None) -> Study:
+def build_study(rows: DataRows, formulas: ModelFormulas, limit: LowerLimit | None) -> Study:
     """The run's records, with the columns that the formulas read, each dose's compartment, and any censoring."""
     columns, observed, compartments = rows.columns, rows.observed, formulas.compartments
     count = pd.Series(rows.first).groupby(np.cumsum(rows.first)).cumcount().to_numpy() + 1
@@ -55,7 +55,7 @@ def build_study(rows: Rows, formulas: ModelFormulas, limit: LowerLimit | None) -
     return study_from(build_table(raw, source=rows.table.source, unit="line", columns={}, decimal=None), "separate")
 
 
-def _own_steady_state(rows: Rows) -> Mask:
+def _own_steady_state(rows: DataRows) -> RecordMask:
     """The records with SS and no amount, rate or interval. They ask for the steady state of what the model produces."""
     nothing = np.all([rows.item(name) == 0 for name in ("AMT", "RATE", "II")], axis=0)
     return nothing & (rows.item("SS") > 0) & np.isin(rows.columns["EVID"], (1, 4))

@@ -35,7 +35,7 @@ NAME: /[A-Z][A-Z0-9_]*/
 %ignore " "
 """
 
-Tree = lark.Tree[lark.Token]
+SyntaxTree = lark.Tree[lark.Token]
 
 
 @functools.cache
@@ -58,7 +58,7 @@ def statements(lines: list[Line], replacements: Mapping[str, str]) -> Iterator[L
         pending[-1].refuse("& continues this line, and nothing follows.")
 
 
-def parse(text: str, line: Line) -> Tree:
+def parse(text: str, line: Line) -> SyntaxTree:
     """Parse an assignment, or a statement that starts with IF or ELSEIF. ``line`` is named if that fails."""
     depths = itertools.accumulate((character == "(") - (character == ")") for character in text)
     if max(depths, default=0) > MAX_NESTING:
@@ -69,16 +69,16 @@ def parse(text: str, line: Line) -> Tree:
         line.refuse(f"{text[:80]!r} cannot be read, from {text[max(error.column - 1, 0) :][:20]!r} on.")
 
 
-def branches(tree: Tree) -> list[Tree]:
+def branches(tree: SyntaxTree) -> list[SyntaxTree]:
     """The children that are trees: operands, arguments or indices."""
     return [child for child in tree.children if isinstance(child, lark.Tree)]
 
 
-def words(tree: Tree) -> list[str]:
+def words(tree: SyntaxTree) -> list[str]:
     """The children that are text: operators, a name or a number."""
     return [str(child) for child in tree.children if not isinstance(child, lark.Tree)]
 
 
-def operands(tree: Tree) -> list[str]:
+def operands(tree: SyntaxTree) -> list[str]:
     """Every name and number in a tree, at any depth."""
     return list(tree.scan_values(lambda token: isinstance(token, lark.Token) and token.type in ("NAME", "NUMBER")))

@@ -21,7 +21,7 @@ from jaxvpc.importers.nonmem.observation import ObservationFormulas, refuse_shar
 from jaxvpc.importers.nonmem.parameters import RunParameters
 from jaxvpc.importers.nonmem.predpp import PKModel, run_predpp
 from jaxvpc.importers.nonmem.residual import AdditiveByFormula
-from jaxvpc.importers.nonmem.rows import Rows, column_of
+from jaxvpc.importers.nonmem.rows import DataRows, column_of
 from jaxvpc.importers.nonmem.scope import epsilons, new_interpreter, refuse_changed_data
 from jaxvpc.importers.nonmem.stream import Stream
 from jaxvpc.importers.nonmem.study import build_study, study_names
@@ -57,7 +57,7 @@ class Translation:
         stream = dataset.stream
         self.parameters, self.solver, self.label = parameters, solver, label
         self.graph = Graph()
-        self.rows = Rows(dataset.table, parameters.theta, predpp=stream.uses_predpp)
+        self.rows = DataRows(dataset.table, parameters.theta, predpp=stream.uses_predpp)
         self.pk, self.code = self._run_code(dataset)
         self._carry_between_records(stream)
 

@@ -1,6 +1,6 @@
 """Variables that a record's code reads without setting them, and that NONMEM would carry over from the record before.
 
-That is reproduced where the data alone decide the value (``Rows.carry``). Otherwise it must never happen.
+That is reproduced where the data alone decide the value (``DataRows.carry``). Otherwise it must never happen.
 """
 
 import dataclasses
@@ -10,11 +10,11 @@ import numpy as np
 
 from jaxvpc.errors import listing
 from jaxvpc.importers.nonmem.code import Interpreter
-from jaxvpc.importers.nonmem.filters import Mask
+from jaxvpc.importers.nonmem.filters import RecordMask
 from jaxvpc.importers.nonmem.formulas import DosingFormulas, ModelFormulas
 from jaxvpc.importers.nonmem.graph import Node, leaf_names
 from jaxvpc.importers.nonmem.modifiers import ASKED_BY
-from jaxvpc.importers.nonmem.rows import Rows
+from jaxvpc.importers.nonmem.rows import DataRows
 
 
 def refuse_never_set(roots: list[Node], code: Interpreter) -> None:
@@ -25,7 +25,7 @@ def refuse_never_set(roots: list[Node], code: Interpreter) -> None:
             line.refuse(f"{name} is needed, and is not a data item or a variable that is set before and outside $DES.")
 
 
-def require_set(node: Node, used: Mask, code: Interpreter, rows: Rows, *also: Node) -> Node:
+def require_set(node: Node, used: RecordMask, code: Interpreter, rows: DataRows, *also: Node) -> Node:
     """Make sure that a formula, and ``also`` these others, read no unknown value on the records where it is ``used``.
 
     If the data alone show whether they do, the formula is refused or returned as it is. If that depends on the
@@ -46,7 +46,7 @@ def require_set(node: Node, used: Mask, code: Interpreter, rows: Rows, *also: No
     return node
 
 
-def require_structure_set(formulas: ModelFormulas, code: Interpreter, rows: Rows) -> ModelFormulas:
+def require_structure_set(formulas: ModelFormulas, code: Interpreter, rows: DataRows) -> ModelFormulas:
     """Apply ``require_set`` to each formula of the structure. Dose modifiers that no dose uses are dropped."""
     compartments = formulas.compartments
     if compartments is None:
