@@ -90,20 +90,29 @@ class BinLayout(eqx.Module):
         """From uncensored values. ``side`` is -1 or 1 where a value is censored."""
         xp, y, proportions = namespace(y), self.corrected(y), None
         present = None if absent is None else ~take_columns(absent, self.order)
+        side = None if side is None else take_columns(side, self.order)
         if self.categories is not None:
-            limits = self.categories[:, :, None].astype(y.dtype)
-            proportions = xp.stack([self.fraction((y >= low) & (y <= high), present) for low, high in limits], axis=-1)
+            known = y if side is None else _beyond_all(y, side)
+            within = [(known >= low) & (known <= high) for low, high in self.categories[:, :, None].astype(y.dtype)]
+            proportions = xp.stack([self.fraction(flags, present) for flags in within], axis=-1)
         if side is None:
             return Curves(self.percentiles(y, present), None, None, proportions)
-        side = take_columns(side, self.order)
         fractions = xp.stack([self.fraction(side < 0, present), self.fraction(side > 0, present)], axis=-1)
         if self.drops:
             quantifiable = side == 0 if present is None else present & (side == 0)
             return Curves(self.percentiles(y, quantifiable), None, fractions, proportions)
-        ranked = self.percentiles(xp.where(side < 0, -np.inf, xp.where(side > 0, np.inf, y)), present)
+        ranked = self.percentiles(_beyond_all(y, side), present)
         return Curves(ranked, self.percentiles(y, present), fractions, proportions)
 
     def _counted(self, present: Mask) -> Mask:
         if self.kept is None:
             return present
         return self.kept[None] if present is None else present & self.kept[None]
+
+
+def _beyond_all(
+    y: Float[Either, "replicate used"], side: Int[Either, "replicate used"]
+) -> Float[Either, "replicate used"]:
+    """With -∞ or ∞ for each censored value, so that nothing but its side can count."""
+    xp = namespace(y, side)
+    return xp.where(side < 0, -np.inf, xp.where(side > 0, np.inf, y))

@@ -198,3 +198,23 @@ def test_fitted_effects_give_no_p_value():
     replicates = simulated(bolus_design())
     given = jaxvpc.Conditional({"cl": np.zeros(20), "v": np.zeros(20)})
     assert jaxvpc.vpc(replicates.with_target(given)).p_value is None
+
+
+@pytest.mark.parametrize(
+    ("categories", "cuts"),
+    [
+        ([(-np.inf, 0.99), (1, 2), (2 + 1e-9, np.inf)], [1, 2]),
+        ([(0, 0.5), (0.5 + 1e-9, 1.5), (1.5 + 1e-9, 3.2), (3.2 + 1e-9, 9)], [-np.inf, 1.5, np.inf]),
+    ],
+)
+def test_a_censored_value_has_one_category_in_the_data_and_the_replicates(categories, cuts):
+    design, model = jaxvpc.read_study(bolus_design(), lloq=1.0, uloq=3.0), bolus_model()
+    y = np.asarray(jaxvpc.simulate(model, design, key=jax.random.key(1)))
+    study = design.with_observations(y)
+    result = jaxvpc.vpc(jaxvpc.Replicates.from_array(study, [y] * 3), categories=categories, bins=1)
+    wanted = np.bincount(np.searchsorted(cuts, y), minlength=len(categories)) / len(y)
+    np.testing.assert_allclose(result.proportions[["observed", "lower", "upper"]].T, [wanted] * 3)
+
+    mean = jaxvpc.expected(model, study, statistic=result, key=KEY, count=400)[: len(categories)]
+    drawn = jaxvpc.Replicates(model, study, key=KEY, count=400).to_array().ravel()
+    np.testing.assert_allclose(mean, np.bincount(np.searchsorted(cuts, drawn), minlength=len(mean)) / 40000, atol=0.005)

@@ -11,12 +11,16 @@ from jaxvpc._numerics.either import Either, namespace
 from jaxvpc._numerics.quantiles import column_quantiles
 from jaxvpc.errors import listing
 from jaxvpc.simulation.run import Run
+from jaxvpc.study.censoring import Limits
 
 MAX_CATEGORIES = 20
 _EXAMINED, _MOST_FOUND = 100, 6
 """Categories that are not given are found in this many replicates, and number at most this many."""
 Spans = Float[Either, "_category 2"]
 """The least and the greatest value in each category of one endpoint."""
+Ends = Float[Either, "observation category"]
+_MARGIN = 1e-6
+"""A relative step that float32 can tell from none."""
 
 
 class Categories(NamedTuple):
@@ -25,9 +29,28 @@ class Categories(NamedTuple):
     limits: Float[Either, "observation category 2"]
     """NaN where the label is empty."""
 
+    def censored_at(self, limits: Limits) -> "Categories":
+        """The same categories, for values that are -∞ or ∞ where they are censored.
+
+        All that is known of a value below its limit is that it lies there. So the last category that starts below the
+        limit, or else at it, takes all such values, and no other takes any. Likewise above.
+        """
+        xp, low, high = namespace(self.limits), self.limits[..., 0], self.limits[..., 1]
+        low, high = _open_below(low, high, limits.lower[:, None])
+        high, low = (-x for x in _open_below(-high, -low, -limits.upper[:, None]))
+        return self._replace(limits=xp.stack([low, high], axis=-1))
+
     def ranges(self, order: Int[np.ndarray, " used"]) -> Float[Either, "category 2 used"] | None:
         """As ``BinLayout`` takes them."""
         return self.limits[order].transpose(1, 2, 0) if (self.labels != "").any() else None
+
+
+def _open_below(low: Ends, high: Ends, limit: Float[np.ndarray, "observation 1"]) -> tuple[Ends, Ends]:
+    xp, limited = namespace(low, high), np.isfinite(limit)
+    last_start = xp.where(low < limit, low, -np.inf).max(axis=1, keepdims=True)
+    takes_all = xp.where((low < limit).any(axis=1, keepdims=True), low == last_start, low == limit)
+    just_below = np.where(limited, limit - _MARGIN * np.maximum(np.abs(limit), _MARGIN), -np.inf)
+    return xp.where(takes_all & limited, -np.inf, xp.maximum(low, limit)), xp.maximum(high, just_below)
 
 
 def find_categories(run: Run, given: object, *, pooled: bool) -> Categories:

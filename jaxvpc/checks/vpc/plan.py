@@ -1,4 +1,4 @@
-"""From a VPC's options to its bins, corrections and categories, none of which depends on the observed values."""
+"""From a VPC's options to its bins, corrections and categories, all of which treat every data set alike."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -97,6 +97,10 @@ def plan_vpc(options: VPCOptions, run: Run) -> VPCPlan:
         )
     strata = split(design.observations, stratify, "for the strata")
     bins = bin_observations(design.observations, x, strata, used, options.bins, right=options.convention == "psn")
+    censoring = Censoring.of(run.study)
+    limits = None if censoring is None else censoring.limits
+    if limits is not None and not continuous.all():
+        categories = categories.censored_at(limits)
     layout = BinLayout(
         bins.order,
         bins.bounds,
@@ -107,8 +111,6 @@ def plan_vpc(options: VPCOptions, run: Run) -> VPCPlan:
     )
     if options.correction is not None:
         layout = with_correction(layout, options, run, reference, continuous[bins.order])
-    censoring = Censoring.of(run.study)
-    limits = None if censoring is None else censoring.limits
     masks = _shown(layout, bins.table[list(stratify)], categories, limits)
     return VPCPlan(stratify, x, bins, layout, limits, categories, masks, int((chosen & ~used).sum()))
 
