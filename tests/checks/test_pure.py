@@ -184,3 +184,16 @@ def test_the_accelerator_s_program_gives_the_same_p_value_and_bands(precision):
         return jaxvpc.describe(model, study, check=VPCCheck(correction="prediction"), key=KEY, count=49)
 
     assert "callback" not in assert_same_on_accelerators(bands, bolus_model())
+
+
+def test_a_reference_keeps_the_replaced_values_that_it_does_not_set():
+    def individual(theta, eta, cov):
+        return jaxvpc.OneCompartment(cl=4 * jnp.exp(eta["cl"]), v=cov["WT"] / 2)
+
+    model = jaxvpc.Model(
+        individual, theta={}, effects=jaxvpc.Normal(variance={"cl": 0.09}), error=jaxvpc.Additive(sd=0.1)
+    )
+    light, heavy = (observed(jaxvpc.read_study(bolus_design(doses=(50, 100), WT=(x,)))) for x in (40, 90))
+    options = {"check": VPCCheck(reference={"AMT": 100}), "key": KEY, "count": 19}
+    found = jax.jit(lambda weight: jaxvpc.describe(model, light.with_values({"WT": weight}), **options))(90.0)
+    np.testing.assert_allclose(found.median, jaxvpc.describe(model, heavy, **options).median, rtol=1e-10)

@@ -109,7 +109,8 @@ def reference_run(run: Run, reference: Reference) -> Run:
                 doses, pd.to_numeric(records["AMT"]).fillna(0) / np.where(doses, study.design.records.amount, 1), 1
             )
             records["RATE"] = np.where(rate > 0, rate * ratio, rate)
-        reference = read_study(records.drop(columns=["DV", "CENS", "BLQ"], errors="ignore"))
+        kept = {name: x for name, x in study.values.items() if name not in map(canonical, reference)}
+        reference = read_study(records.drop(columns=["DV", "CENS", "BLQ"], errors="ignore")).with_values(kept)
     if not isinstance(reference, Study):
         raise TypeError('reference= takes values such as {"WT": 70, "AMT": 100}, or a Study.')
     if not np.array_equal(study.design.observations.frame["ID"], reference.design.observations.frame["ID"]):
