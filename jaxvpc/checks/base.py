@@ -20,6 +20,7 @@ from jaxvpc.errors import require_choice
 from jaxvpc.simulation.dataset import Censoring, DataSet, observed_data
 from jaxvpc.simulation.run import Run
 from jaxvpc.simulation.runtime.tile_functions import TileFunction
+from jaxvpc.study.study import Design
 from jaxvpc.summaries.derivatives.default_form import DefaultForm
 from jaxvpc.summaries.derivatives.form import Differentiable
 
@@ -58,6 +59,14 @@ class Baseline(NamedTuple):
     """Of the replicates' cells."""
 
 
+class Planned(NamedTuple):
+    """What a result keeps of its check's run, in order to stand for that check with the same plan."""
+
+    design: Design
+    plan: PyTree
+    baseline: Baseline
+
+
 class Check(abc.ABC, Generic[Prepared]):
     """A predictive check: a summary of one data set, and a comparison of the observed summary with the replicates'.
 
@@ -80,6 +89,8 @@ class Check(abc.ABC, Generic[Prepared]):
     """The rule for the ends of the range."""
     _always_numpy: ClassVar[bool] = False
     """As in ``TileFunction``."""
+    _planned: ClassVar[Planned | None] = None
+    """Set on the copy that ``_as_planned`` makes. Drivers then use it in place of ``prepare`` and ``_baseline``."""
 
     def prepare(self, run: Run) -> Prepared:
         """Work out, once, whatever does not depend on the observed values. This may use NumPy and pandas.
@@ -245,7 +256,7 @@ class Check(abc.ABC, Generic[Prepared]):
 
     def __init_subclass__(cls) -> None:
         # An inherited form would be that of the parent's summary, and no longer of this one.
-        if {"summarise_tile", "cells"} & vars(cls).keys() and "differentiable" not in vars(cls):
+        if {"summarise", "summarise_tile", "cells"} & vars(cls).keys() and "differentiable" not in vars(cls):
             cls.differentiable = Check.differentiable  # type: ignore[method-assign]
             cls._baseline = Check._baseline  # type: ignore[method-assign]
         super().__init_subclass__()
@@ -262,11 +273,18 @@ class Check(abc.ABC, Generic[Prepared]):
     def __str__(self) -> str:
         return type(self).__name__
 
+    def _as_planned(self, planned: Planned) -> Self:
+        other = copy.copy(self)
+        object.__setattr__(other, "_planned", planned)
+        return other
+
     def _pinned(self, **settings: object) -> Self:
         """A private copy, as the check is now but for these settings.
 
         Checks that mean the same give one object, under which kernels can be filed.
         """
+        if self._planned is not None and not settings:
+            return self  # It is a private copy already.
         changed = copy.copy(self) if settings else self
         for name, value in settings.items():
             object.__setattr__(changed, name, value)

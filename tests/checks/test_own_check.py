@@ -162,3 +162,16 @@ def test_replicates_show_only_their_documented_members(study):
     shown = {name for name in dir(jaxvpc.Replicates(model_with(0.09), study, key=KEY)) if not name.startswith("_")}
     made, given = {"from_array", "from_table", "from_parquet"}, {"map", "to_array", "to_frame", "to_parquet"}
     assert shown == {"count", "pred", "study", "with_observations", "with_target", *made, *given}
+
+
+def test_the_result_of_a_subclass_of_the_vpc_stands_for_that_subclass(study):
+    class Logarithmic(jaxvpc.VPCCheck):
+        def summarise_tile(self, plan, data):
+            return super().summarise_tile(plan, data._replace(values=jnp.log(data.values)))
+
+    result = jaxvpc.check(jaxvpc.Replicates(model_with(0.09), study, key=KEY, count=19), Logarithmic(percentiles=[50]))
+    medians = np.median(np.log(study.dv).reshape(40, 5), axis=0)
+    np.testing.assert_allclose(jaxvpc.summarise(study, result), medians)
+    np.testing.assert_allclose(
+        jaxvpc.describe(model_with(0.09), study, check=result, key=KEY, count=19).observed, medians
+    )

@@ -1,4 +1,4 @@
-"""The steps of a check, in their order. Every driver, on the host or under tracing, goes through these."""
+"""The steps of a check, in their order. The host and traced code both take them, and ``power`` for many data sets."""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 from jaxvpc._numerics.either import Either, namespace
 from jaxvpc.checks.base import Check, Evidence, Prepared, Verdict, summariser
 from jaxvpc.checks.statistics.custom import Custom
+from jaxvpc.errors import StudyError
 from jaxvpc.simulation.dataset import observed_data
 from jaxvpc.simulation.run import Run
 
@@ -45,9 +46,13 @@ def as_check(given: CheckLike, **settings: object) -> Check:
 def prepare(check: Check[Prepared], run: Run) -> Prepared:
     """The check's plan, if the study suits it.
 
-    The check does not see the observed values. A plan that followed them would favour them over the replicates.
+    ``run.study`` hides the observed values from it. A plan that followed them would favour them over the replicates.
     """
     design = run.study.design
+    if check._planned is not None:
+        if check._planned.design != design:
+            raise StudyError(f"The result of {check} is of another study.")
+        return check._planned.plan
     if design.truncated and not check.allows_absent_records:
         design.known_limits()  # Raises, with the way out.
     return check.prepare(run.without_observations())

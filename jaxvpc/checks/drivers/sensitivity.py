@@ -133,7 +133,7 @@ def sensitivity(
     reasons = _reasons(chosen, found)
     has_derivative = np.array([reason is None for reason in reasons])
     slopes = {name: np.where(has_derivative, values, np.nan) for name, values in found.columns.items()}
-    summary, observed, sd = check._baseline(arguments, run)
+    summary, observed, sd = check._baseline(arguments, run) if check._planned is None else check._planned.baseline
     labels = check.labels(plan, summary).drop(columns=["n", "left", "right"], errors="ignore")
     cells = labels.assign(observed=observed, mean=found.mean, sd=np.where(np.isnan(sd), found.sd, sd))
     return Sensitivity(

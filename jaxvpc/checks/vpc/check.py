@@ -1,9 +1,8 @@
 """The visual predictive check, as a ``Check``, and the function ``vpc`` that runs it."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import NamedTuple, Self, cast
+from typing import NamedTuple, cast
 
 import equinox as eqx
 import numpy as np
@@ -13,19 +12,17 @@ from jaxtyping import Float, PyTree
 from jaxvpc._numerics.arrays import as_float
 from jaxvpc._numerics.either import Either, namespace
 from jaxvpc._numerics.quantiles import Method, column_quantiles, quantile_errors
-from jaxvpc.checks.base import Baseline, Evidence, TileCheck, Verdict, summariser
+from jaxvpc.checks.base import Baseline, Evidence, Planned, TileCheck, Verdict, summariser
 from jaxvpc.checks.drivers.check import check, shorthand_for
 from jaxvpc.checks.vpc.form import VPCForm
 from jaxvpc.checks.vpc.options import Convention, Correction, Reference, VPCOptions, VPCSettings
 from jaxvpc.checks.vpc.plan import VPCPlan, plan_vpc
 from jaxvpc.checks.vpc.result import VPC, VPCBands, tabulate
-from jaxvpc.errors import StudyError
 from jaxvpc.grouping.bin_rules import Bins
 from jaxvpc.grouping.selection import Selection
 from jaxvpc.simulation.dataset import DataSet, observed_data
 from jaxvpc.simulation.replicates import Replicates
 from jaxvpc.simulation.run import Run
-from jaxvpc.study.study import Design
 from jaxvpc.summaries.derivatives.form import Differentiable
 from jaxvpc.summaries.envelope import envelope
 
@@ -36,7 +33,7 @@ _POOLED_VALUES = 2**25
 class VPCSummary(NamedTuple):
     tested: Float[Either, "*dataset cell"]
     """What the test ranks. A percentile that touches a censored value is infinite, in all data sets alike."""
-    drawn: Float[Either, "*dataset cell"] | None
+    shaded: Float[Either, "*dataset cell"] | None
     """What the shaded bands show, if that differs: the percentiles before censoring."""
 
 
@@ -92,21 +89,18 @@ class VPCCheck(VPCOptions, TileCheck[VPCPlan]):
         return super().tests(evidence) | {POINTWISE: float(np.fmin.reduce(pointwise))}
 
     def describe(self, evidence: Evidence[VPCPlan]) -> VPCBands:
-        verdict, own, (tested, drawn) = (
-            cast(VPCVerdict, evidence.verdict),
-            evidence.observed.tested,
-            evidence.replicated,
-        )
+        verdict, own = cast(VPCVerdict, evidence.verdict), evidence.observed.tested
+        tested, shaded = evidence.replicated
         assert verdict.p_values is not None and verdict.lower is not None and verdict.upper is not None  # noqa: PT018
-        xp, tail, drawn = namespace(own, tested), (1 - self.level) / 2, tested if drawn is None else drawn
-        lower, median, upper = column_quantiles(drawn, np.array([tail, 0.5, 1 - tail]), self.method)
+        xp, tail, shaded = namespace(own, tested), (1 - self.level) / 2, tested if shaded is None else shaded
+        lower, median, upper = column_quantiles(shaded, np.array([tail, 0.5, 1 - tail]), self.method)
         if self.convention == "psn":
             pooled = _pooled_percentiles(evidence.run, evidence.plan)
             median = xp.concatenate([pooled, median[len(pooled) :]])
         # An edge of the simultaneous band is a quantile too: at the share of the replicates that lie beyond it.
         beyond = [(tested < verdict.lower[None]), (tested <= verdict.upper[None])]
         edge_errors = quantile_errors(tested, xp.stack([flags.mean(axis=0, dtype=float) for flags in beyond]))
-        lower_se, upper_se = quantile_errors(drawn, np.array([[tail], [1 - tail]]))
+        lower_se, upper_se = quantile_errors(shaded, np.array([[tail], [1 - tail]]))
         return VPCBands(
             observed=xp.where(xp.isinf(own), np.nan, own),
             lower=lower,
@@ -126,13 +120,12 @@ class VPCCheck(VPCOptions, TileCheck[VPCPlan]):
         return pd.concat([table for table in tables if len(table)], ignore_index=True)
 
     def result(self, evidence: Evidence[VPCPlan], description: VPCBands) -> VPC:
-        run, plan, (tested, drawn) = evidence.run, evidence.plan, evidence.replicated
+        run, plan, (tested, shaded) = evidence.run, evidence.plan, evidence.replicated
         options = {field.name: getattr(self, field.name) for field in fields(VPCOptions)}
         settings = VPCSettings(**options | {"stratify": plan.stratify}, count=run.count, target=run.source.label)
-        same_bins = _AsPlanned(**options, design=run.study.design, plan=plan)
-        result = tabulate(settings, run, plan, description, tested, tested if drawn is None else drawn, same_bins)
+        result = tabulate(settings, run, plan, description, tested, tested if shaded is None else shaded, self)
         baseline = Baseline(None, np.asarray(description.observed), result.deviations)
-        return replace(result, _check=replace(same_bins, baseline=baseline))
+        return replace(result, _check=self._as_planned(Planned(run.study.design, plan, baseline)))
 
     def differentiable(self, plan: VPCPlan, run: Run) -> Differentiable:
         if plan.layout.correction is not None:
@@ -142,43 +135,14 @@ class VPCCheck(VPCOptions, TileCheck[VPCPlan]):
 
     def _baseline(self, plan: VPCPlan, run: Run) -> Baseline:
         function = summariser(self, plan)
-        own, (tested, drawn) = run.apply(function, observed_data(run.study)).tested[0], run.stack(function)
+        own, (tested, shaded) = run.apply(function, observed_data(run.study)).tested[0], run.stack(function)
         known = np.isfinite(own) & ~np.isnan(run.study.dv).any()
         return Baseline(
-            None, np.where(known, own, np.nan), pd.DataFrame(tested if drawn is None else drawn).std().to_numpy()
+            None, np.where(known, own, np.nan), pd.DataFrame(tested if shaded is None else shaded).std().to_numpy()
         )
 
     def __str__(self) -> str:
         return "the VPC"
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class _AsPlanned(VPCCheck):
-    """The check that a result of ``vpc`` stands for: its bins and corrections stay as they were made."""
-
-    design: Design
-    plan: VPCPlan
-    baseline: Baseline | None = None
-    """The result's own, whatever replicates ``sensitivity`` is given."""
-
-    def prepare(self, run: Run) -> VPCPlan:
-        if run.study.design != self.design:
-            raise StudyError("This VPC is of another study.")
-        return self.plan
-
-    def labels(self, plan: VPCPlan, summary: PyTree) -> pd.DataFrame:
-        return self._labels.copy()
-
-    @functools.cached_property
-    def _labels(self) -> pd.DataFrame:
-        return super().labels(self.plan, None)
-
-    def _baseline(self, plan: VPCPlan, run: Run) -> Baseline:
-        return self.baseline or super()._baseline(plan, run)
-
-    def _pinned(self, **settings: object) -> Self:
-        """It holds none of the user's code, and nothing that can change."""
-        return super()._pinned(**settings) if settings else self
 
 
 def _pooled_percentiles(run: Run, plan: VPCPlan) -> Float[Either, " percentile"]:

@@ -157,7 +157,7 @@ def tabulate(
     plan: VPCPlan,
     bands: VPCBands,
     tested: Float[np.ndarray, "replicate cell"],
-    drawn: Float[np.ndarray, "replicate cell"],
+    shaded: Float[np.ndarray, "replicate cell"],
     check: Check,
 ) -> VPC:
     """Give each cell's numbers their bin and their curve."""
@@ -184,6 +184,6 @@ def tabulate(
         int(np.isnan(tested).sum()),
         run.source.endpoint,
         plan.limits is not None and plan.layout.drops,
-        pd.DataFrame(drawn).std().to_numpy(),
+        pd.DataFrame(shaded).std().to_numpy(),
         check,
     )
