@@ -108,24 +108,24 @@ class Simulator(eqx.Module):
     Each replicate depends on its own key alone and, where the parameters are drawn, on its number in ``indices``.
 
     Attributes:
-        drawn: Gives each replicate its own parameters. None if all share the model's.
+        sampler: Gives each replicate its own parameters. None if all share the model's.
     """
 
     model: Model
     plan: Plan
     target: Target
-    drawn: ParameterSampler | None
+    sampler: ParameterSampler | None
 
     @full_precision
     def effects(self, keys: Keys, indices: Indices | None) -> tuple[EtaColumns, ModelValues]:
         """Each replicate's effects and, if they differ, its parameters on a leading axis."""
         model, subjects, streams = as_float(self.model), self.plan.subjects, _streams(keys)
-        if self.drawn is None:
+        if self.sampler is None:
             return self.target.effects(model, streams.effects, subjects), None
-        drawn, named = as_float(self.drawn), NamedParameters(model)
+        sampler, named = as_float(self.sampler), NamedParameters(model)
 
         def one(own: _Streams, index: UInt32[Array, ""]) -> tuple[dict[str, Float[Either, " subject"]], ModelValues]:
-            chosen = named.build(model, drawn.values(own.parameters, index))
+            chosen = named.build(model, sampler.values(own.parameters, index))
             eta = self.target.effects(chosen, own.effects[None], subjects)
             return {name: x[:, 0] for name, x in eta.items()}, eqx.filter(chosen, eqx.is_inexact_array)
 

@@ -22,7 +22,6 @@ from jaxvpc.simulation.failures import explain, require_finite
 from jaxvpc.simulation.runtime.kernels import compiled, digest, fingerprint
 from jaxvpc.simulation.simulate import Simulator, numbered
 from jaxvpc.simulation.targets import Conditional, Target
-from jaxvpc.simulation.tile_size import tile_for
 from jaxvpc.simulation.uncertainty import Uncertainty
 from jaxvpc.study.study import Study
 
@@ -149,19 +148,22 @@ class Simulated(Source):
         uncertainty: Uncertainty | None,
         key: Key[Array, ""],
         numbers: range,
-        size: int | None,
+        size: int,
         *,
         residuals: bool = True,
     ) -> None:
         super().__init__()
         self.model, self.study, self.target, self.uncertainty, self.key = model, study, target, uncertainty, key
-        self.numbers, self.size, self.residuals = numbers, size or tile_for(model, study), residuals
-        drawn = None if uncertainty is None else uncertainty.for_model(model, study)
-        self.label = f"{target.label}; parameters {'fixed' if drawn is None else drawn.label}"
+        self.numbers, self.size, self.residuals = numbers, size, residuals
+        sampler = None
+        if uncertainty is not None:
+            with jax.ensure_compile_time_eval():  # It looks at the model's values, also where the caller is traced.
+                sampler = uncertainty.for_model(model, study)
+        self.label = f"{target.label}; parameters {'fixed' if sampler is None else sampler.label}"
         if model.label is not None:
             self.label += f" ({model.label})"
         self.fitted, self.endpoint = isinstance(target, Conditional) and not target.drawn, endpoint_column(model, study)
-        self.simulator = Simulator(model, plan_for(model, study, self.size), target, drawn)
+        self.simulator = Simulator(model, plan_for(model, study, self.size), target, sampler)
         self._kernel = _simulate_from(self.simulator, key, self.size, residuals, None)
 
     @property
@@ -176,7 +178,7 @@ class Simulated(Source):
 
     def identified(self) -> tuple[Self, str | None]:
         # For a tile of one, so that the hash is the same however a run is cut up.
-        one = Simulator(self.model, plan_for(self.model, self.study, 1), self.target, self.simulator.drawn)
+        one = Simulator(self.model, plan_for(self.model, self.study, 1), self.target, self.simulator.sampler)
         arrays, rest = eqx.partition((one, self.key), eqx.is_array)
 
         def replicate(number: UInt32[Array, ""], arrays: tuple[Simulator, Array]) -> DataSet:

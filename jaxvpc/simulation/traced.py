@@ -15,6 +15,7 @@ from jaxvpc._numerics.backend import current_backend
 from jaxvpc._numerics.either import Either
 from jaxvpc._numerics.unstable import lasting_barriers
 from jaxvpc.engine.prediction import predict
+from jaxvpc.errors import SimulationError
 from jaxvpc.simulation.dataset import Censoring, DataSet
 from jaxvpc.simulation.driver import Driver
 from jaxvpc.simulation.runtime.tile_functions import TileFunction
@@ -83,7 +84,11 @@ class TracedDriver(Driver):
 
     def known_pred(self, source: Source) -> Float[np.ndarray, " observation"] | None:
         assert isinstance(source, Simulated)
-        return at_trace_time(lambda: source.pred) if source.knows_pred else None
+        try:
+            return at_trace_time(lambda: source.pred) if source.knows_pred else None
+        except SimulationError:
+            self.fail_if(jnp.ones((), bool))
+            return None
 
 
 def is_tracing() -> bool:

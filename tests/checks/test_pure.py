@@ -197,3 +197,20 @@ def test_a_reference_keeps_the_replaced_values_that_it_does_not_set():
     options = {"check": VPCCheck(reference={"AMT": 100}), "key": KEY, "count": 19}
     found = jax.jit(lambda weight: jaxvpc.describe(model, light.with_values({"WT": weight}), **options))(90.0)
     np.testing.assert_allclose(found.median, jaxvpc.describe(model, heavy, **options).median, rtol=1e-10)
+
+
+def test_uncertain_parameters_give_the_host_s_p_value():
+    study, model = observed(jaxvpc.read_study(bolus_design())), jax.tree.map(jnp.asarray, bolus_model())
+    uncertainty = jaxvpc.Covariance(pd.DataFrame([[4.0]], ["cl"], ["cl"]))
+    options = {"count": 99, "uncertainty": uncertainty}
+    found = jax.jit(lambda key: jaxvpc.p_value(model, study, check=jaxvpc.Mean(), key=key, **options))(KEY)
+    assert found == jaxvpc.check(jaxvpc.Replicates(model, study, key=KEY, **options), jaxvpc.Mean()).p_value
+
+
+def test_a_model_whose_pred_fails_gives_nan_where_it_is_not_traced_too():
+    study, model = observed(jaxvpc.read_study(bolus_design())), bolus_model(theta={"cl": -4, "v": 30})
+
+    def p(key):
+        return jaxvpc.p_value(model, study, check=VPCCheck(correction="prediction"), key=key, count=19)
+
+    assert np.isnan([p(KEY), jax.jit(p)(KEY)]).all()

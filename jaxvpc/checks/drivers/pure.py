@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -117,7 +116,7 @@ def _run(
             run = model_run(model, study, host, key=key, count=count, target=target, uncertainty=uncertainty)
             return jax.tree.map(jnp.asarray, wanted(weigh(check, run)))
         except SimulationError:
-            return jax.tree.map(_failed, eqx.filter_eval_shape(traced, model))
+            return jax.tree.map(_failed, jax.eval_shape(lambda: traced(model)))
     # Under vmap or grad alone, each operation would be compiled by itself.
     return traced(model) if is_tracing() else jax.jit(lambda: traced(model))()
 

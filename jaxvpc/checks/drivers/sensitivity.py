@@ -122,7 +122,7 @@ def sensitivity(
     """
     run = run_of(replicates)
     source = run.simulated("Sensitivities")
-    if source.simulator.drawn is not None:
+    if source.simulator.sampler is not None:
         raise ValueError("Sensitivities are taken at one set of parameters. Leave out uncertainty=.")
     chosen, names, at = _choose(source, parameters, columns)
     check = as_check(statistic)
