@@ -13,7 +13,6 @@ from jaxtyping import Float, Int, Real, UInt
 
 from jaxvpc._numerics.counting import (
     as_share,
-    count_at_most,
     count_each_side,
     count_rows_at_most,
     rank_by_turns,
@@ -36,11 +35,6 @@ def extremeness(values: Real[Either, "dataset cell"], alternative: Alternative) 
     if alternative == "two-sided":
         return as_share(xp.minimum(2 * xp.minimum(at_most, at_least), known), known)
     return as_share(at_most if alternative == "less" else at_least, known)
-
-
-def share_at_most(values: Real[Either, " dataset"]) -> Float[Either, " dataset"]:
-    """The share of the values that are at most each one, itself included. NaN stay NaN."""
-    return as_share(count_at_most(values), len(values))
 
 
 def count_as_extreme(shares: Float[Either, "dataset cell"]) -> Int[Either, " dataset"]:

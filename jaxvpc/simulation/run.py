@@ -118,10 +118,10 @@ class Run:
         return self.driver.apply(self.source, function, data)
 
     def values(self) -> Float[Either, "replicate observation"]:
-        """Every value, uncensored, in an array that is not to be written to. Call ``first`` before, to bound it."""
+        """Every value, uncensored, in an array that is not to be written to. Call ``head`` before, to bound it."""
         return self.driver.values(self.source)
 
-    def first(self, count: int) -> "Run":
+    def head(self, count: int) -> "Run":
         """The run of the first ``count`` replicates, or of all if there are fewer."""
         return self.part(self.source.numbers[:count])
 
@@ -186,7 +186,7 @@ class Run:
         if others.count < 2:
             raise ValueError("An SD needs at least 2 replicates.")
         # Sums about one of the values keep their digits. An observed value that is the centre counts, and adds 0.
-        centre, count = others.first(1).values()[0], np.full(len(self.study.dv), float(others.count))
+        centre, count = others.head(1).values()[0], np.full(len(self.study.dv), float(others.count))
         xp = namespace(centre)
         if others is self:
             pooled = ~np.isnan(self.dv)

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from jaxvpc._numerics.counting import as_share
 from jaxvpc._numerics.either import namespace
 from jaxvpc._numerics.quantiles import column_quantiles, quantile_errors, sort_within, sorted_quantiles
-from jaxvpc._numerics.ranks import extreme_rank_length, extremeness, global_p_value, row_ranks, share_at_most
+from jaxvpc._numerics.ranks import extreme_rank_length, extremeness, global_p_value, row_ranks
 from jaxvpc.summaries.envelope import envelope
 
 SEEDS = st.integers(0, 10**6)
@@ -65,7 +65,7 @@ def as_extreme_by_pairs(values):
 def ranks(values):
     shares = {side: extremeness(values, side) for side in ("two-sided", "less", "greater")}
     both = shares["two-sided"]
-    return shares, extreme_rank_length(both), global_p_value(both), share_at_most(values[:, 0])
+    return shares, extreme_rank_length(both), global_p_value(both)
 
 
 @FORMS

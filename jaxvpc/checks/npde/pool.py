@@ -29,7 +29,7 @@ class Pool(NamedTuple):
     @classmethod
     def of(cls, run: Run, size: int, endpoints: Groups, seed: UInt32[np.ndarray, " word"]) -> Self:
         """Simulate the first ``size`` replicates, and complete them."""
-        values = run.first(size).values()
+        values = run.head(size).values()
         values = namespace(values).asarray(values, dtype=float)
         return cls._completed(values, Completion.of(values, run.study, endpoints, seed))
 

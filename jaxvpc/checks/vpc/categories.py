@@ -136,7 +136,7 @@ def _from_replicates(run: Run, rows: Bool[np.ndarray, " observation"], *, are_co
 
     Traced replicates give ``_MOST_FOUND`` rows whatever they hold. The spare ones are NaN, and no value falls in them.
     """
-    values = run.first(_EXAMINED).values()[:, np.flatnonzero(rows)].reshape(-1)
+    values = run.head(_EXAMINED).values()[:, np.flatnonzero(rows)].reshape(-1)
     xp = namespace(values)
     values = xp.asarray(values, dtype=float)
     run.refuse_if(

@@ -147,7 +147,7 @@ class VPCCheck(VPCOptions, TileCheck[VPCPlan]):
 
 def _pooled_percentiles(run: Run, plan: VPCPlan) -> Float[Either, " percentile"]:
     """PsN's centre line: the percentiles of all replicates together, or of as many as fit in memory."""
-    layout, y = plan.layout, run.first(max(_POOLED_VALUES // len(plan.x), 1)).values()
+    layout, y = plan.layout, run.head(max(_POOLED_VALUES // len(plan.x), 1)).values()
     xp = namespace(y)
     y = xp.asarray(y, dtype=float)
     counted = None if layout.kept is None else xp.broadcast_to(layout.kept[None], (len(y), len(layout.order)))
