@@ -264,7 +264,7 @@ class Check(abc.ABC, Generic[Prepared]):
     def _baseline(self, plan: Prepared, run: Run) -> Baseline:
         """Its numbers are NaN without observed values, since there is then no gap to close."""
         function, data = summariser(self, plan), observed_data(run.study)
-        if np.isnan(data.values).any():
+        if np.isnan(np.asarray(data.values)).any():
             return Baseline(jax.eval_shape(lambda data: self.summarise(plan, data.rows(0)), data), np.nan, np.nan)
         observed = run.apply(function, data)
         own, others = (np.asarray(self.cells(plan, x), float) for x in (observed, run.stack(function)))

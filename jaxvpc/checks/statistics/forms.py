@@ -1,5 +1,6 @@
 """The statistics' differentiable forms. Each is less noisy than the default one, or needs no differences."""
 
+import functools
 from collections.abc import Callable
 
 import equinox as eqx
@@ -9,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxvpc._numerics.either import Either
 from jaxvpc._numerics.segments import sum_within
 from jaxvpc.model.residual import Error
 from jaxvpc.simulation.dataset import Censoring, DataSet
@@ -47,7 +49,7 @@ class StatisticForm(Differentiable):
     """Whether ``reduce`` runs the user's code, which is read for jumps."""
 
     def of_data(self, data: DataSet) -> Cells:
-        values, side = self.units.values(data.values, data.side)
+        values, side = self._of_units(data.values, data.side)
         return self._cells(values, side, self._spread_of_units(values) if self.needs_spread else None)
 
     def of_replicates(self, drawn: Drawn, spread: Spread | None) -> WeightedCells:
@@ -60,7 +62,7 @@ class StatisticForm(Differentiable):
         # Through the estimated effects, a residual depends on records that were not chosen too.
         if log_likelihoods is None or of_residuals:
             return weighted_by_all(value, log_likelihoods)
-        of_groups = sum_within(log_likelihoods[:, units.order], units.members[units.bounds])
+        of_groups = jnp.asarray(sum_within(log_likelihoods[:, units.order], units.members[units.bounds]))
         return WeightedCells(value, of_groups[:, self.group_of_cells(units)])
 
     def spread(self, pilot: Drawn) -> Spread:
@@ -75,14 +77,14 @@ class StatisticForm(Differentiable):
             return []
         if pilot is None:
             data = censored_tile(jnp.ones((1, len(self.subject))), self.censoring)
-            values, side = self.units.values(data.values, data.side)
+            values, side = self._of_units(data.values, data.side)
         else:
             values, side = self._unit_values(pilot)
         origin = origin_of_values(simulator, self.censoring)
 
         def of_one(values: Float[Array, " unit"], side: Int[Array, " unit"] | None) -> list[Threshold]:
             row = values[None], None if side is None else side[None]
-            return find_thresholds(lambda *row: self.reduce(*row, self.units), row, (origin, origin)).thresholds
+            return find_thresholds(lambda x, side: self.reduce(x, side, self.units), row, (origin, origin)).thresholds
 
         return jax.vmap(of_one)(values, side)
 
@@ -93,9 +95,14 @@ class StatisticForm(Differentiable):
         """What ``reduce`` is given: each unit's value, and the side that it is censored on."""
         data = censored_tile(drawn.y, self.censoring)
         if self.units.of != "residual":
-            return self.units.values(data.values, data.side)
+            return self._of_units(data.values, data.side)
         residuals = differentiable_residuals(drawn.simulator, drawn.predicted, self.subject, data.values, data.side)
-        return self.units.values(residuals, data.side)
+        return self._of_units(residuals, data.side)
+
+    def _of_units(
+        self, y: Float[Either, "replicate observation"], side: Int[Either, "replicate observation"] | None
+    ) -> tuple[PerUnit, UnitSides]:
+        return jax.tree.map(jnp.asarray, self.units.values(y, side))
 
     def _spread_of_units(self, values: PerUnit) -> Spread:
         spread = Spread.of(values)
@@ -126,8 +133,8 @@ class CountForm(StatisticForm):
 
     def _cells(self, values: PerUnit, side: UnitSides, spread: Spread | None) -> Cells:
         assert spread is not None
-        steps = sum(smoothed_step(values, threshold, direction, spread) for threshold, direction in self.edges)
-        return with_slope_of(super()._cells(values, side, spread), sum_within(steps, self.units.bounds))
+        steps = functools.reduce(jnp.add, (smoothed_step(values, *edge, spread) for edge in self.edges))
+        return with_slope_of(super()._cells(values, side, spread), jnp.asarray(sum_within(steps, self.units.bounds)))
 
 
 class RecordCountForm(CountForm):
@@ -141,7 +148,7 @@ class RecordCountForm(CountForm):
             below = jnp.maximum(1 - share if direction == ABOVE else share, 1e-30)
             all_below = jnp.exp(sum_within(jnp.log(below), units.members))
             share = 1 - all_below if direction == ABOVE else all_below
-        return WeightedCells(sum_within(share, units.bounds))
+        return WeightedCells(jnp.asarray(sum_within(share, units.bounds)))
 
     def spread(self, pilot: Drawn) -> Spread:
         return Spread.of_records(pilot.predicted, pilot.y)

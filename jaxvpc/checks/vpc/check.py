@@ -136,7 +136,7 @@ class VPCCheck(VPCOptions, TileCheck[VPCPlan]):
     def _baseline(self, plan: VPCPlan, run: Run) -> Baseline:
         function = summariser(self, plan)
         own, (tested, shaded) = run.apply(function, observed_data(run.study)).tested[0], run.stack(function)
-        known = np.isfinite(own) & ~np.isnan(run.study.dv).any()
+        known = np.isfinite(own) & ~np.isnan(np.asarray(run.study.dv)).any()
         return Baseline(
             None, np.where(known, own, np.nan), pd.DataFrame(tested if shaded is None else shaded).std().to_numpy()
         )

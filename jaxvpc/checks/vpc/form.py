@@ -1,5 +1,7 @@
 """The VPC's differentiable form: percentiles through the draws, and fractions as probabilities given the effects."""
 
+from collections.abc import Mapping
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -23,9 +25,7 @@ class VPCForm(Differentiable):
         curves = self.plan.layout.curves(data.values, data.side, data.absent)
         # A percentile that touches a censored value is not known.
         percentiles = jnp.where(jnp.isinf(curves.percentiles), jnp.nan, curves.percentiles)
-        return self.plan.cells(
-            {"percentiles": percentiles, "proportions": curves.proportions, "censored": curves.censored}
-        )
+        return self._cells({"percentiles": percentiles, "proportions": curves.proportions, "censored": curves.censored})
 
     @property
     def needs_spread(self) -> bool:
@@ -40,9 +40,9 @@ class VPCForm(Differentiable):
 
         def fraction(threshold: Float[Either, " observation"], direction: int) -> Float[Array, "replicate bin"]:
             shares = probability_past(drawn.predicted, drawn.y, threshold[None], direction, spread)
-            return layout.fraction(shares[:, layout.order])
+            return jnp.asarray(layout.fraction(shares[:, layout.order]))
 
-        curves: dict[Kind, Array] = {"percentiles": layout.curves(held, side).percentiles}
+        curves: dict[Kind, Array] = {"percentiles": jnp.asarray(layout.curves(held, side).percentiles)}
         if layout.categories is not None:
             # A spare category has NaN for its ends. From infinity on, it holds no value.
             ends = plan.categories.limits.transpose(1, 2, 0)
@@ -52,8 +52,11 @@ class VPCForm(Differentiable):
         if limits is not None:
             curves["censored"] = jnp.stack([fraction(limits.lower, BELOW), fraction(limits.upper, ABOVE)], axis=-1)
         if log_likelihoods is None:
-            return WeightedCells(plan.cells(curves))
+            return WeightedCells(self._cells(curves))
         # The fractions are probabilities already, so only the percentiles are weighted.
         weights = {kind: jnp.zeros_like(values) for kind, values in curves.items()}
         weights["percentiles"] += sum_within(log_likelihoods[:, layout.order], layout.bounds)[..., None]
-        return WeightedCells(plan.cells(curves), plan.cells(weights))
+        return WeightedCells(self._cells(curves), self._cells(weights))
+
+    def _cells(self, curves: Mapping[Kind, Float[Either, "replicate bin _curve"] | None]) -> Cells:
+        return jnp.asarray(self.plan.cells(curves))

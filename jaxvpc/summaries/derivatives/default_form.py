@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from jaxvpc._numerics.arrays import full_precision
+from jaxvpc._numerics.either import Either
 from jaxvpc.simulation.dataset import Censoring, DataSet
 from jaxvpc.simulation.simulate import Simulator
 from jaxvpc.summaries.derivatives.form import (
@@ -30,7 +31,7 @@ class DefaultForm(Differentiable):
     """Goes through continuous draws, weights by the likelihood of discrete ones, and reads the summary for jumps."""
 
     summarise_tile: Callable[[PyTree, DataSet], PyTree] = eqx.field(static=True)
-    cells: Callable[[PyTree, PyTree], Cells] = eqx.field(static=True)
+    cells: Callable[[PyTree, PyTree], Float[Either, "replicate cell"]] = eqx.field(static=True)
     plan: PyTree
     censoring: Censoring | None
     plan_is_drawn: bool = False

@@ -5,7 +5,7 @@ draws differ by just those, and by the smooth change in all others.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -15,6 +15,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int, Key
 
 from jaxvpc._numerics.arrays import as_float, shape_of
+from jaxvpc._numerics.either import Either
 from jaxvpc.engine.plan import Plan
 from jaxvpc.errors import ModelError
 from jaxvpc.model.model import Model
@@ -40,7 +41,7 @@ class _Varied(NamedTuple):
     """What an expectation may be differentiated in."""
 
     model: Model
-    values: dict[str, Array]
+    values: dict[str, Either]
     """Those of ``Study.with_values``, as they were given: one dose for all subjects is one number to vary."""
     target: Target
 
@@ -100,7 +101,7 @@ def with_derivatives(
         return jax.tree.map(lambda x: x + refusal, mean(form, simulator, key))
 
     def plain(inputs: _Varied, fixed: _Fixed) -> T:
-        return mean(fixed.form(inputs), fixed.simulator(inputs), fixed.key)
+        return mean(cast(Form, fixed.form(inputs)), fixed.simulator(inputs), fixed.key)
 
     inputs = as_float(_Varied(simulator.model, dict(study.values), simulator.target))
     fixed = without_derivatives(_Fixed(study, simulator.plan, key, form_at))
