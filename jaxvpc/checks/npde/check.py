@@ -17,7 +17,7 @@ from jaxvpc.checks.npde.ranking import ProfilePool
 from jaxvpc.checks.npde.records import RecordCheck, RecordValues, seed_of
 from jaxvpc.checks.npde.result import NPDE, NPDEValues, ScoreRanges, tabulate
 from jaxvpc.checks.npde.tests import NPDEVerdict, judge_ranks
-from jaxvpc.checks.npde.values import Discrepancies, discrepancies
+from jaxvpc.checks.npde.values import Discrepancies, NPDEReplicates, discrepancies
 from jaxvpc.grouping.bin_rules import Bins
 from jaxvpc.grouping.selection import Selection
 from jaxvpc.simulation.replicates import Replicates
@@ -42,16 +42,16 @@ class NPDECheck(NPDEOptions, RecordCheck[NPDEPlan]):
             raise ValueError("The tests of npde are two-sided. Leave out alternative=.")
         return plan_npde(self, run)
 
-    def gather(self, plan: NPDEPlan, run: Run) -> ProfilePool:
+    def gather(self, plan: NPDEPlan, run: Run) -> NPDEReplicates:
         # It would leave its subject without a covariance, and so out of the tests.
         infinite = namespace(run.dv).isinf(run.dv[plan.chosen]).any()
         run.refuse_if(infinite, "An observed value is infinite. Correct it, or leave its record out with where=.")
-        return ProfilePool.of(plan, run, seed_of(self.key))
+        return NPDEReplicates(run, ProfilePool.of(plan, run, seed_of(self.key)), self.censoring, self.decorrelation)
 
     @full_precision
-    def compare(self, plan: NPDEPlan, observed: RecordValues, replicated: ProfilePool) -> NPDEVerdict:
-        completed = replicated.pool.completion.observed(observed)
-        return judge_ranks(plan, replicated.ranks_with(completed, self.decorrelation), self.level)
+    def compare(self, plan: NPDEPlan, observed: RecordValues, replicated: NPDEReplicates) -> NPDEVerdict:
+        completed = replicated.profiles.pool.completion.observed(observed)
+        return judge_ranks(plan, replicated.profiles.ranks_with(completed, self.decorrelation), self.level)
 
     def tests(self, evidence: Evidence[NPDEPlan]) -> dict[str, float]:
         plan, verdict = evidence.plan, cast(NPDEVerdict, evidence.verdict)
@@ -87,7 +87,7 @@ class NPDECheck(NPDEOptions, RecordCheck[NPDEPlan]):
 
     @full_precision
     def _discrepancies(self, evidence: Evidence[NPDEPlan]) -> Discrepancies:
-        return discrepancies(evidence.run, evidence.replicated, evidence.observed, self.censoring, self.decorrelation)
+        return discrepancies(evidence.run, evidence.replicated, evidence.observed)
 
     def _ranges(self, values: Float[Either, "dataset cell"], p_values: Float[Either, " cell"]) -> ScoreRanges:
         tail = (1 - self.level) / 2

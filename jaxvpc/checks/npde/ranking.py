@@ -25,7 +25,7 @@ data sets in every column."""
 
 
 class ProfilePool(NamedTuple):
-    """What ``NPDECheck.gather`` keeps: the pool, and what serves every data set that is set against it."""
+    """The pool, and what serves every data set that is ranked within it."""
 
     pool: Pool
     batches: list[Batch]

@@ -72,7 +72,8 @@ def identifiers_of(columns: Columns) -> tuple[pd.Series, ...]:
 
 def with_columns(table: pd.DataFrame, rows: Int[np.ndarray, " row"], columns: Mapping[str, object]) -> pd.DataFrame:
     """These rows of a table, followed by new columns. It is made at once, since pandas is slow to add a column."""
-    return pd.DataFrame({**{name: column.array[rows] for name, column in table.items()}, **columns})
+    taken: dict[str, object] = {name: table[name].array[rows] for name in table.columns}
+    return pd.DataFrame({**taken, **columns})
 
 
 def seed_of(key: Array | None) -> UInt32[np.ndarray, " word"]:

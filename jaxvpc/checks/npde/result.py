@@ -163,7 +163,7 @@ def tabulate(
     own = {name: getattr(values, name) for name in ("completed", "mean", "pd", "npd", "npde")}
     records = with_columns(observations[list(names)], plan.chosen, {settings.x: plan.x[plan.chosen], **own})
     records.index = observations.index[plan.chosen]
-    singular = records.loc[np.isnan(values.npde) & ~np.isnan(values.npd), ["ID", *endpoints]]
+    singular = records.loc[records["npde"].isna() & records["npd"].notna(), ["ID", *endpoints]]
     by_covariate = pd.DataFrame(
         {"covariate": settings.covariates, "unadjusted": values.by_covariate_unadjusted, "p_value": values.by_covariate}
     )
@@ -184,7 +184,7 @@ def tabulate(
 
 
 def _number_or_none(p_value: EitherScalar | float) -> float | None:
-    return None if np.isnan(p_value) else float(p_value)
+    return None if np.isnan(float(p_value)) else float(p_value)
 
 
 def _range_table(groups: pd.DataFrame, statistics: Sequence[str], ranges: ScoreRanges) -> pd.DataFrame:

@@ -108,8 +108,12 @@ def _in_bins(
         contrasts = xp.where(ranked, contrasts - max_within(contrasts, bins.bounds)[:, bin_of], 0.0)
         contrasts -= (sum_within(contrasts, bins.bounds) / divisor)[:, bin_of]
         weights = xp.concatenate([weights, contrasts])
-    sums_in_bins = _sums_in_bins_numpy if xp is np else _sums_in_bins_jax
-    totals, squares = sums_in_bins(ranks, weights, bins)
+    totals: Either
+    squares: Either
+    if isinstance(ranks, np.ndarray):
+        totals, squares = _sums_in_bins_numpy(ranks, np.asarray(weights), bins)
+    else:
+        totals, squares = _sums_in_bins_jax(ranks, jnp.asarray(weights), bins)
     moments = xp.stack([totals[:, 0] / divisor.T, xp.sqrt(squares / divisor.T)], axis=1).round(_DECIMALS)
     return xp.where(counts.T[:, :, None] > 0, moments, np.nan).reshape(-1, size).T, totals[:, 1:]
 

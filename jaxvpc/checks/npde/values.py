@@ -5,6 +5,8 @@ before and after whitening.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -36,6 +38,16 @@ class Discrepancies(NamedTuple):
     pd: Float[Either, " observation"]
     npd: Float[Either, " observation"]
     npde: Float[Either, " observation"]
+
+
+class _Moments(NamedTuple):
+    """The replicates' mean, which is NaN for a record that is left out, and their covariance as whitening matrices."""
+
+    mean: Float[Either, " observation"]
+    matrices: list[Float[Either, "_profile _record _record"]]
+    """For each batch."""
+    regular: Bool[Either, " observation"]
+    """The records of the profiles that are not singular."""
 
 
 class _Passes(NamedTuple):
@@ -75,15 +87,40 @@ class _Passes(NamedTuple):
         return self.run.total(TileFunction(of_tile, always_numpy=True), censored=False)
 
 
-def discrepancies(
-    run: Run, gathered: ProfilePool, observed: RecordValues, censoring: Replacement, method: Decorrelation
-) -> Discrepancies:
-    """Set each observed value against all the run's replicates."""
-    pool = gathered.pool if censoring == "cdf" else gathered.pool.without_imputation()
-    xp, y = namespace(pool.completed), pool.completion.observed(observed)
-    censored, has_limits = xp.asarray(observed.side) != 0, run.study.design.has_limits
-    passes = _Passes(run, pool, gathered.batches, ~censored if censoring == "omit" and has_limits else None)
-    mean, matrices, regular = _mean_and_whitening(passes, method)
+@dataclass(frozen=True, eq=False)
+class NPDEReplicates:
+    """What ``NPDECheck.gather`` keeps.
+
+    A p-value needs only the pool. What the values need is worked out when it is first asked for, and then serves all
+    the data sets that ``power`` sets against these replicates.
+    """
+
+    run: Run
+    profiles: ProfilePool
+    censoring: Replacement
+    method: Decorrelation
+
+    @cached_property
+    def passes(self) -> _Passes:
+        pool = self.profiles.pool if self.censoring == "cdf" else self.profiles.pool.without_imputation()
+        return _Passes(self.run, pool, self.profiles.batches, None)
+
+    @cached_property
+    def moments(self) -> _Moments:
+        """With no record omitted."""
+        return _moments(self.passes, self.method)
+
+
+def discrepancies(run: Run, replicates: NPDEReplicates, observed: RecordValues) -> Discrepancies:
+    """Set each observed value against all the replicates. ``run`` has the study that it was observed in."""
+    passes, censoring, has_limits = replicates.passes, replicates.censoring, run.study.design.has_limits
+    xp, y = namespace(passes.pool.completed), passes.pool.completion.observed(observed)
+    censored = xp.asarray(observed.side) != 0
+    if censoring == "omit" and has_limits:
+        passes = passes._replace(wanted=~censored)
+        mean, matrices, regular = _moments(passes, replicates.method)
+    else:
+        mean, matrices, regular = replicates.moments
     if censoring == "ppred":
         y = xp.where(censored, mean, y)
     elif censoring == "ipred" and has_limits:
@@ -100,10 +137,8 @@ def discrepancies(
     return Discrepancies(y, mean, below[:, 0] / run.count, npd, xp.where(regular, npde, np.nan))
 
 
-def _mean_and_whitening(
-    passes: _Passes, method: Decorrelation
-) -> tuple[Float[Either, " observation"], list[Matrices], Bool[Either, " observation"]]:
-    """The replicates' mean (NaN if left out), each batch's whitening matrices, and the regular profiles' records."""
+def _moments(passes: _Passes, method: Decorrelation) -> _Moments:
+    """The first pass."""
     pool, count = passes.pool.completed, passes.run.count
     # Sums about one of the values keep their digits, and are exactly 0 for a constant record.
     xp, origin = namespace(pool), pool[:, 0]
@@ -111,11 +146,11 @@ def _mean_and_whitening(
         rough_basis(passes.gaps(batch, pool, origin)) if pool.dtype == np.float32 else None for batch in passes.batches
     ]
 
-    def moments(number: int, gaps: Block) -> tuple[Float[Either, "profile record"], Matrices]:
+    def sums(number: int, gaps: Block) -> tuple[Float[Either, "profile record"], Matrices]:
         return gaps.sum(axis=2), cross_products(gaps, bases[number])
 
     means, matrices, regular = [], [], []
-    for batch, basis, (total, products) in zip(passes.batches, bases, passes.total(moments, origin), strict=True):
+    for batch, basis, (total, products) in zip(passes.batches, bases, passes.total(sums, origin), strict=True):
         mean = origin[batch.records] + total / count
         covariance = (products - cross_products(total[:, :, None], basis) / count) / (count - 1)
         whitening, sound = whitening_matrices(covariance, mean, method, basis=basis, kept=batch.kept(passes.wanted))
@@ -125,7 +160,7 @@ def _mean_and_whitening(
     mean = unbatch(passes.batches, means, len(pool), np.nan)
     if passes.wanted is not None:
         mean = xp.where(passes.wanted, mean, np.nan)
-    return mean, matrices, unbatch(passes.batches, regular, len(pool), False)
+    return _Moments(mean, matrices, unbatch(passes.batches, regular, len(pool), False))
 
 
 def _ipred(run: Run, censored: Bool[Either, " observation"]) -> Float[Either, " observation"]:
@@ -140,6 +175,7 @@ def _ipred(run: Run, censored: Bool[Either, " observation"]) -> Float[Either, " 
         ipred = posterior_modes(source.model, study).ipred if source.model.effects.names else run.pred
     else:
         # Under tracing it is not yet known which records are censored, so a gap can only fail the run.
-        ipred = study.design.observations.complete("IPRED", 'for censoring="ipred"', rows=on_host and censored)
+        rows = np.asarray(censored) if on_host else False
+        ipred = study.design.observations.complete("IPRED", 'for censoring="ipred"', rows=rows)
     run.refuse_if((censored & ~namespace(ipred).isfinite(ipred)).any(), "A censored record has no finite IPRED.")
     return ipred
