@@ -29,24 +29,24 @@ from jaxvpc.study.study import Study
 
 PerEffect = Float[Array, "effect subject replicate"]
 PerEffectPair = Float[Array, "effect effect subject replicate"]
-PerObservation = Float[Array, "observation replicate"]
+ByDataSet = Float[Array, "observation replicate"]
 PerSubject = Float[Array, "subject replicate"]
 
 
 class RecordCosts(NamedTuple):
     """Each record's negative log-likelihood, and the two quantities through which the effects act on it."""
 
-    cost: PerObservation
-    prediction: PerObservation
-    spread: PerObservation
+    cost: ByDataSet
+    prediction: ByDataSet
+    spread: ByDataSet
 
 
 class RecordWeights(NamedTuple):
     """The expected curvature of each record's cost in its prediction and in its spread."""
 
-    prediction: PerObservation
-    spread: PerObservation
-    impossible: PerObservation
+    prediction: ByDataSet
+    spread: ByDataSet
+    impossible: ByDataSet
     """1 on a record that the prediction cannot give, such as a concentration where it is 0 and has no error."""
 
 
@@ -63,8 +63,8 @@ class LocalCost(NamedTuple):
 class RecordFit(NamedTuple):
     """IPRED and IWRES."""
 
-    prediction: PerObservation
-    residual: PerObservation
+    prediction: ByDataSet
+    residual: ByDataSet
 
 
 class Posterior(eqx.Module):
@@ -103,7 +103,7 @@ class Posterior(eqx.Module):
         location, spread, of_spread = exact.each(lambda error, f, y: error.information(y, f), value)
         if self.censored is not None:
             # A censored record has no expected curvature in closed form, so it takes its exact one in the prediction.
-            def slope(f: PerObservation) -> PerObservation:
+            def slope(f: ByDataSet) -> ByDataSet:
                 return jax.jvp(lambda f: -predicted.with_value(f).log_likelihood(y, self.censored), (f,), (ones,))[1]
 
             bend = jnp.maximum(jax.jvp(slope, (prediction,), (ones,))[1], 0)

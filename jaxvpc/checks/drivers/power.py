@@ -29,7 +29,7 @@ from jaxvpc.study.study import Study
 T = TypeVar("T")
 Test = Check | HasCheck | Callable[[Replicates], object]
 """A check, or a function of ``Replicates`` that returns a p-value, a result that has one, or a dict of p-values."""
-Batch = Float[np.ndarray, "dataset observation"]
+DataSets = Float[np.ndarray, "dataset observation"]
 """Data sets that are tested against one set of replicates."""
 
 
@@ -138,7 +138,7 @@ def _as_test(given: Test) -> Test:
     return test
 
 
-def _p_values(test: Test, replicates: Replicates, y: Batch) -> dict[str, Float[np.ndarray, " dataset"]]:
+def _p_values(test: Test, replicates: Replicates, y: DataSets) -> dict[str, Float[np.ndarray, " dataset"]]:
     """Each of the test's p-values by its name, for each of these uncensored data sets."""
 
     def of_function(index: int) -> Mapping[str, float | None]:
@@ -155,7 +155,7 @@ def _p_values(test: Test, replicates: Replicates, y: Batch) -> dict[str, Float[n
     return run_tiles(work, count=len(y), tile=1, devices=[chosen_device()] * threads, progress=False)
 
 
-def _batched(check: Check, replicates: Replicates, y: Batch) -> Callable[[int], Mapping[str, float]]:
+def _batched(check: Check, replicates: Replicates, y: DataSets) -> Callable[[int], Mapping[str, float]]:
     """From the number of a data set to its p-values. The check is prepared, and the replicates gathered, only once."""
     run = run_of(replicates)
     plan, censoring, data = prepare(check, run), Censoring.of(run.study), DataSet.simulated(y)

@@ -18,7 +18,7 @@ _EXAMINED, _MOST_FOUND = 100, 6
 """Categories that are not given are found in this many replicates, and number at most this many."""
 Spans = Float[Either, "_category 2"]
 """The least and the greatest value in each category of one endpoint."""
-Ends = Float[Either, "observation category"]
+CategoryEnds = Float[Either, "observation category"]
 _MARGIN = 1e-6
 """A relative step that float32 can tell from none."""
 
@@ -45,7 +45,9 @@ class Categories(NamedTuple):
         return self.limits[order].transpose(1, 2, 0) if (self.labels != "").any() else None
 
 
-def _open_below(low: Ends, high: Ends, limit: Float[np.ndarray, "observation 1"]) -> tuple[Ends, Ends]:
+def _open_below(
+    low: CategoryEnds, high: CategoryEnds, limit: Float[np.ndarray, "observation 1"]
+) -> tuple[CategoryEnds, CategoryEnds]:
     xp, limited = namespace(low, high), np.isfinite(limit)
     last_start = xp.where(low < limit, low, -np.inf).max(axis=1, keepdims=True)
     takes_all = xp.where((low < limit).any(axis=1, keepdims=True), low == last_start, low == limit)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxvpc._numerics.either import Either, namespace
 from jaxvpc._numerics.segments import sum_within
-from jaxvpc.checks.vpc.plan import Kind, VPCPlan
+from jaxvpc.checks.vpc.plan import CurveKind, VPCPlan
 from jaxvpc.simulation.dataset import DataSet
 from jaxvpc.study.censoring import ABOVE, BELOW
 from jaxvpc.study.study import censor
@@ -42,7 +42,7 @@ class VPCForm(Differentiable):
             shares = probability_past(drawn.predicted, drawn.y, threshold[None], direction, spread)
             return jnp.asarray(layout.fraction(shares[:, layout.order]))
 
-        curves: dict[Kind, Array] = {"percentiles": jnp.asarray(layout.curves(held, side).percentiles)}
+        curves: dict[CurveKind, Array] = {"percentiles": jnp.asarray(layout.curves(held, side).percentiles)}
         if layout.categories is not None:
             # A spare category has NaN for its ends. From infinity on, it holds no value.
             ends = plan.categories.limits.transpose(1, 2, 0)
@@ -58,5 +58,5 @@ class VPCForm(Differentiable):
         weights["percentiles"] += sum_within(log_likelihoods[:, layout.order], layout.bounds)[..., None]
         return WeightedCells(self._cells(curves), self._cells(weights))
 
-    def _cells(self, curves: Mapping[Kind, Float[Either, "replicate bin _curve"] | None]) -> Cells:
+    def _cells(self, curves: Mapping[CurveKind, Float[Either, "replicate bin _curve"] | None]) -> Cells:
         return jnp.asarray(self.plan.cells(curves))

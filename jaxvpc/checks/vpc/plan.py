@@ -21,11 +21,11 @@ from jaxvpc.study.censoring import Limits
 from jaxvpc.study.study import Study
 from jaxvpc.summaries.curves import BinLayout
 
-Kind = Literal["percentiles", "proportions", "censored"]
-Shown = dict[Kind, Bool[np.ndarray, "bin _curve"]]
+CurveKind = Literal["percentiles", "proportions", "censored"]
+Shown = dict[CurveKind, Bool[np.ndarray, "bin _curve"]]
 _OWN_COLUMNS = ("bin", "left", "right", "x", "y", "n", "percentile", "side", "category")
 _RESULT_COLUMNS = ("observed", "lower", "median", "upper", "outside", "p_value")
-_KINDS: tuple[Kind, ...] = ("percentiles", "proportions", "censored")
+_KINDS: tuple[CurveKind, ...] = ("percentiles", "proportions", "censored")
 
 
 class VPCPlan(eqx.Module):
@@ -50,13 +50,15 @@ class VPCPlan(eqx.Module):
     def is_percentile(self) -> Bool[np.ndarray, " cell"]:
         return np.arange(sum(mask.sum() for mask in self.masks.values())) < self.masks["percentiles"].sum()
 
-    def cells(self, curves: Mapping[Kind, Float[Either, "dataset bin _curve"] | None]) -> Float[Either, "dataset cell"]:
+    def cells(
+        self, curves: Mapping[CurveKind, Float[Either, "dataset bin _curve"] | None]
+    ) -> Float[Either, "dataset cell"]:
         """The curves that are shown, side by side."""
         parts = [curves[kind][:, *np.nonzero(mask)] for kind, mask in self.shown.items()]  # type: ignore[index]
         xp = namespace(*parts)
         return xp.concatenate(parts, axis=1)
 
-    def labels(self, percentiles: tuple[float, ...]) -> dict[Kind, pd.DataFrame]:
+    def labels(self, percentiles: tuple[float, ...]) -> dict[CurveKind, pd.DataFrame]:
         """For each kind of curve, a row for each cell: its bin, and its percentile, category or side."""
         first_in_bin: np.ndarray = self.layout.order[self.layout.bounds[:-1]]
         names = {
