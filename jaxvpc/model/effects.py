@@ -8,7 +8,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float, Key
 
@@ -66,7 +65,7 @@ class Effects(eqx.Module):
         Inference works on the standardised effects u, where η = L·u. Any L of about the right size serves for that.
         """
         draws = self.sample(jax.random.key(0), _SCALING_DRAWS)
-        return lax.stop_gradient(jnp.diag(jnp.stack([draws[name].std() for name in self.names])))
+        return jnp.diag(jnp.stack([draws[name].std() for name in self.names]))
 
     def cost(self, u: Vectors) -> Float[Array, "*batch"]:
         """The prior's term in the objective of the mode search.
