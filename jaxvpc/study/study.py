@@ -193,14 +193,22 @@ class Study(eqx.Module):
             y: One value for each row of ``observations``. It may be traced.
 
         Returns:
-            A study with these values, censored where they lie beyond a limit, but not where they equal one.
+            A study with these values, censored where they lie beyond a limit, but not where they equal one. If all
+            of this study's censored values come back as they stand, as in ``study.dv``, they stay censored.
         """
         values = jnp.asarray(y) if isinstance(y, unstable.Tracer) else np.array(y, float)
         if values.shape != self.dv.shape:
             raise StudyError(
                 f"The study has {len(self.dv):,} observations, and the new values have shape {values.shape}."
             )
-        return Study(self.design, *censor(values, self.design.known_limits()), self.values)
+        values, side = censor(values, self.design.known_limits())
+        if self.design.has_limits:
+            # The tolerance lets through values that have been rounded to float32.
+            xp = namespace(values, self.dv, self.censored)
+            was, own = self.censored != 0, xp.asarray(self.dv, dtype=values.dtype)
+            returned = was & (~was | xp.isclose(values, own, rtol=2.0**-23, atol=0)).all()
+            values, side = xp.where(returned, own, values), xp.where(returned, self.censored.astype(side.dtype), side)
+        return Study(self.design, values, side, self.values)
 
     def with_values(self, values: Mapping[str, ArrayLike]) -> "Study":
         """Change dose amounts or covariates, for the pure functions.

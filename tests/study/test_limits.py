@@ -1,5 +1,6 @@
 """Each endpoint has limits of quantification of its own."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -81,3 +82,12 @@ def test_a_data_frame_in_single_precision_keeps_its_ties(dtype):
 def test_a_censored_row_that_evid_2_leaves_out_is_noted():
     study = study_of("ID,TIME,DV,BLQ,EVID 1,1,3,0,0 1,2,.,1,2", lloq=0.5)
     assert study.notes == ("Censored, and left out by EVID 2: row 1",)
+
+
+def test_a_study_s_own_values_come_back_censored_and_other_values_at_a_limit_do_not(precision):
+    study = study_of("ID,TIME,AMT,DV 1,0,100,. 1,1,0,9 1,2,0,2 1,3,0,0.7 1,4,0,0.1", lloq=0.7, uloq=8)
+    sides = jax.jit(lambda y: study.with_observations(y).censored)
+    for call in (sides, lambda y: study.with_observations(y).censored):
+        assert call(study.dv).tolist() == [1, 0, 0, -1]
+        assert call(study.dv * [1, 2, 1, 1]).tolist() == [1, 0, 0, -1]
+        assert call(np.array([3, 2, 0.7, 0.7])).tolist() == [0, 0, 0, 0]
