@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 
 import jaxvpc
 from jaxvpc.simulation.sources import Simulated
@@ -175,3 +176,23 @@ def test_the_result_of_a_subclass_of_the_vpc_stands_for_that_subclass(study):
     np.testing.assert_allclose(
         jaxvpc.describe(model_with(0.09), study, check=result, key=KEY, count=19).observed, medians
     )
+
+
+@pytest.mark.parametrize(
+    "above",
+    [lambda y: jnp.maximum(y - 1.8, 0).astype(bool), lambda y: ~jnp.isnan(jnp.log(y - 1.8))],
+    ids=["a cast to bool", "a test for NaN"],
+)
+def test_a_jump_with_no_comparison_has_its_derivative(above):
+    design = jaxvpc.read_study(bolus_design(40).query("AMT == 0").drop(columns="AMT"))
+
+    def share(mean):
+        model = jaxvpc.Model(
+            lambda theta, eta, cov: jaxvpc.Algebraic(lambda t: theta["mean"] + eta["a"]),
+            theta={"mean": mean},
+            effects=jaxvpc.Normal(variance={"a": 0.16}),
+            error=jaxvpc.Additive(sd=0.3),
+        )
+        return jaxvpc.expected(model, design, statistic=lambda y: above(y).astype(float).mean(), key=KEY, count=400)
+
+    assert float(jax.grad(share)(2.0)) == pytest.approx(scipy.stats.norm.pdf(1.8, 2.0, 0.5), rel=0.05)

@@ -30,6 +30,8 @@ _FLATTENING = {"max", "min", "clamp"}
 """Operations that give many draws exactly the same value."""
 _KINKS = {*_FLATTENING, "abs", "sort", "reduce_max", "reduce_min", "cummax", "cummin"}
 _POSITIVE = {"exp", "logistic"}
+_PARTIAL = {"log", "log1p", "sqrt", "rsqrt", "pow", "asin", "acos", "acosh", "atanh", "erf_inv"}
+"""Operations that are not defined for every number."""
 _KEEPING_SIGN = {"mul", "div", "neg", "pow", "integer_pow", "sqrt", "convert_element_type"}
 _UNFLATTENING = {"add", "sub", "add_any"}
 """Operations that are taken to spread such a value out again."""
@@ -59,6 +61,8 @@ class Origin(enum.Flag):
     """The amount of a dose."""
     MAGNITUDE = enum.auto()
     """Directly the absolute value of something of either sign."""
+    UNDEFINED = enum.auto()
+    """Something that is NaN for some draws, as the logarithm of a value of either sign is."""
 
 
 _ATOMS = Origin.FLAT | Origin.CENSORED
@@ -161,9 +165,11 @@ def _source_after(name: str, operands: list[_Tagged], result: Array) -> Origin:
     source = _joined(operands) & ~(Origin.ONE_SIGN | Origin.MAGNITUDE)
     if name in _POSITIVE or (name in _KEEPING_SIGN and all(map(_has_one_sign, operands))):
         source |= Origin.ONE_SIGN
+    if name in _PARTIAL and not _has_one_sign(operands[0]):
+        source |= Origin.UNDEFINED
     if not _is_float(result):
         # A whole number or a flag does not move with a parameter, except by a jump that has been found already.
-        return source & ~(Origin.PARAMETER | _ATOMS)
+        return source & ~(Origin.PARAMETER | Origin.UNDEFINED | _ATOMS)
     if _only_guards(name, operands):
         return source | Origin.ONE_SIGN
     if name == "abs":
@@ -185,6 +191,12 @@ def _thresholds_of(operation: Operation, operands: list[_Tagged]) -> list[Thresh
     numbers = [jnp.asarray(x.value) for x in operands if _is_float(x.value)]
     constants = _constants(operands)
     with_zero = any(not np.any(x) for x in constants)
+    if name == "convert_element_type" and operation.outputs[0].dtype == bool:
+        # This tests for equality with 0.
+        return [Threshold(numbers[0], Kind.ANYWHERE, source)] if numbers and Origin.FLAT in source else []
+    tests_nan = name == "is_finite" or (name in EQUALITIES and operation.inputs[0] is operation.inputs[1])
+    if tests_nan and numbers and Origin.UNDEFINED in source and not operation.is_continuous_in_jax():
+        return [Threshold(jnp.nan_to_num(numbers[0], posinf=0.0, neginf=0.0), Kind.ANYWHERE, source)]
     if name in EQUALITIES:
         atom = Origin.FLAT in source or (Origin.CENSORED in source and not with_zero)
         # x == x and x == inf are how isnan and isinf are written.
