@@ -197,9 +197,12 @@ class Check(abc.ABC, Generic[Prepared]):
             By default ``Ranges``: each cell's observed value, the replicates' central range, and the p-values.
         """
         own, others = (self.cells(evidence.plan, x) for x in (as_tile(evidence.observed), evidence.replicated))
-        xp, tail, verdict = namespace(own, others), (1 - self.level) / 2, evidence.verdict
+        verdict, tail = evidence.verdict, (1 - self.level) / 2
+        xp = namespace(own, others, verdict.p_value)
         lower, median, upper = column_quantiles(others, np.array([tail, 0.5, 1 - tail]), self._quantiles)
-        p_values = xp.full(lower.shape, np.nan) if verdict.p_values is None else verdict.p_values
+        p_values = verdict.p_values
+        if p_values is None:
+            p_values = xp.full(lower.shape, verdict.p_value if len(lower) == 1 else np.nan)
         return Ranges(own[0], lower, median, upper, verdict.p_value, p_values)
 
     def labels(self, plan: Prepared, summary: PyTree) -> pd.DataFrame:
@@ -235,7 +238,9 @@ class Check(abc.ABC, Generic[Prepared]):
             By default a ``CheckResult``, with a table and a plot.
         """
         run, plan = evidence.run, evidence.plan
-        settings = CheckSettings(self, self.level, self.alternative, run.count, run.source.label)
+        # A comparison of the user's own need not heed the alternative, so none is claimed for it.
+        alternative = self.alternative if type(self).compare is Check.compare else None
+        settings = CheckSettings(self, self.level, alternative, run.count, run.source.label)
         values = np.asarray(self.cells(plan, evidence.replicated))
         return CheckResult.of(settings, self.labels(plan, evidence.observed), description, values)
 

@@ -41,7 +41,8 @@ class CheckSettings:
 
     statistic: "Check"
     level: float
-    alternative: Alternative
+    alternative: Alternative | None
+    """None for a check with a ``compare`` of its own."""
     count: int
     target: str
 
@@ -139,7 +140,7 @@ class CheckResult(Result):
         ]
         if self.p_value is not None:
             together = ", all rows together" if len(self.table) > 1 else ""
-            lines.append(f"p = {number(self.p_value)} ({settings.alternative}{together})")
+            lines.append(f"p = {number(self.p_value)} ({settings.alternative or 'by its own comparison'}{together})")
         return [*lines, *self.notes], for_printing(self.to_frame())
 
 

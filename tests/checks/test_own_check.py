@@ -109,6 +109,7 @@ def test_a_summary_of_several_parts_with_a_comparison_of_its_own(lloq):
     replicates = jaxvpc.Replicates(bolus_model(), study, key=KEY, count=31)
     result, below = jaxvpc.check(replicates, Parts()), (replicates.to_array() < (lloq or 0)).sum(axis=1)
     assert result.p_value == (1 + (below >= np.count_nonzero(study.censored)).sum()) / 32
+    assert "by its own comparison" in repr(result)
     assert result.cells.to_numpy().tolist() == [["censored", 0], ["ends", 0], ["ends", 1]]
     np.testing.assert_array_equal(result.values[:, 0], below)
 
@@ -157,6 +158,16 @@ def test_mistakes_are_named(study):
     for check, message in mistakes:
         with pytest.raises(TypeError, match=message):
             jaxvpc.check(replicates, check)
+
+    class Counting(Persistence):
+        def compare(self, plan, observed, replicated):
+            return 2.0 + (replicated > observed).sum(dtype=float)
+
+    with pytest.raises(ValueError, match="lies from 0 to 1"):
+        jaxvpc.check(replicates, Counting())
+    assert np.isnan(
+        jax.jit(lambda key: jaxvpc.p_value(model_with(0.09), study, check=Counting(), key=key, count=19))(KEY)
+    )
 
 
 def test_replicates_show_only_their_documented_members(study):

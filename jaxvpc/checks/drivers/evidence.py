@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
+from jaxvpc._numerics.arrays import is_concrete
 from jaxvpc._numerics.either import Either, namespace
 from jaxvpc.checks.base import Check, Evidence, Prepared, Verdict, summariser
 from jaxvpc.checks.statistics.custom import Custom
@@ -76,10 +77,12 @@ def judge(check: Check[Prepared], plan: Prepared, observed: PyTree, replicated: 
         return found
     if not _is_floating(found) or np.ndim(found):
         raise TypeError(f"{type(check).__name__}.compare must return one p-value, or a Verdict; not {found!s:.60}.")
-    return Verdict(found)
+    if is_concrete(found) and (found < 0 or found > 1):
+        raise ValueError(f"{type(check).__name__}.compare returned {float(found):g}, and a p-value lies from 0 to 1.")
+    return Verdict(nan_where((found < 0) | (found > 1), found))
 
 
-def nan_where(condition: Bool[Either, ""] | np.bool_, tree: PyTree) -> PyTree:
+def nan_where(condition: Bool[Either, ""] | np.bool_ | bool, tree: PyTree) -> PyTree:
     """The tree, with NaN for all its floating-point numbers if the condition holds."""
     if not isinstance(condition, jax.Array) and not condition:
         return tree
