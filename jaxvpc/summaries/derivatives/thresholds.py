@@ -196,7 +196,8 @@ def _thresholds_of(operation: Operation, operands: list[_Tagged]) -> list[Thresh
         return [Threshold(numbers[0], Kind.ANYWHERE, source)] if numbers and Origin.FLAT in source else []
     tests_nan = name == "is_finite" or (name in EQUALITIES and operation.inputs[0] is operation.inputs[1])
     if tests_nan and numbers and Origin.UNDEFINED in source and not operation.is_continuous_in_jax():
-        return [Threshold(jnp.nan_to_num(numbers[0], posinf=0.0, neginf=0.0), Kind.ANYWHERE, source)]
+        # The value itself races off near the edge of its domain, so it would be a poor measure of a step.
+        return [Threshold(jnp.zeros(()), Kind.ANYWHERE, source)]
     if name in EQUALITIES:
         atom = Origin.FLAT in source or (Origin.CENSORED in source and not with_zero)
         # x == x and x == inf are how isnan and isinf are written.
