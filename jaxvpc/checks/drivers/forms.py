@@ -91,6 +91,11 @@ def call_with_form(
 
     The first way costs a second call nothing, whatever the parameters are. The other arguments are the function's own.
     """
+    if not is_concrete(vars(check)):
+        raise TypeError(
+            f"A setting of {check} is traced. Derivatives are in the model, the target's effects and with_values, so "
+            "give the check plain values."
+        )
     try:
         return jitted(UnpreparedForm(check, tiling))
     except _NotTraceable as error:
