@@ -33,6 +33,10 @@ def threefry(words, counter):
     return jax.random.key_data(jax.vmap(functools.partial(jax.random.fold_in, key))(counter))
 
 
+def horner(x, coefficients):
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, coefficients[::-1])
+
+
 def batch_first(x, axes):
     return jnp.moveaxis(x, range(axes), range(-axes, 0))
 
@@ -77,6 +81,7 @@ PIECES = {
     "nothing (the noise)": Piece("trough oral saturable"),
     "exp2 from bits": Piece("oral ragged", {elementary._exp2: lambda x: jnp.exp(x * math.log(2))}),
     "log from bits": Piece("trough oral", {elementary._log: jnp.log}),
+    "Estrin's scheme": Piece("oral ragged", {elementary.polynomial: horner}),
     "Threefry written out": Piece("trough oral", {random._threefry: threefry}),
     "sine by its series": Piece("trough oral", {random._times_sine: lambda radius, x: radius * jnp.sin(np.pi * x)}),
     "unchecked lookups": Piece("oral ragged", {arrays.lookup: lookup}),

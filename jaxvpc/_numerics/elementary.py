@@ -1,7 +1,7 @@
 """Functions whose usual forms are slow in float64 on a CPU, or lack a derivative.
 
-``benchmarks/ablations.py`` measures what ``exp2`` and ``log`` gain. ``log`` gains only on old versions of JAX, such as
-0.10, and can go when those do.
+``benchmarks/ablations.py`` measures what each gains. Another formula would change the last bits of simulated values,
+and with them npde's imputations, which are seeded by the data's bits. So a key's results depend on these.
 """
 
 import math
@@ -23,11 +23,12 @@ _MANTISSA, _BIAS = 52, 1023
 
 
 def polynomial(x: Float[Array, "*shape"], coefficients: Sequence[float]) -> Float[Array, "*shape"]:
-    """Horner's rule, for at least two coefficients, from the constant term up. ``jnp.polyval`` would trace a loop."""
-    total = coefficients[-1] * x + coefficients[-2]
-    for coefficient in reversed(coefficients[:-2]):
-        total = total * x + coefficient
-    return total
+    """Estrin's scheme, from the constant term up. ``jnp.polyval`` would trace a loop."""
+    terms: list[float | Array] = list(coefficients)
+    while len(terms) > 1:
+        pairs = [low + high * x for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        terms, x = pairs + terms[2 * len(pairs) :], x * x
+    return jnp.asarray(terms[0])
 
 
 def _bits(x: Float[ArrayLike, "*shape"]) -> Int64[Array, "*shape"]:
