@@ -89,6 +89,8 @@ class Check(abc.ABC, Generic[Prepared]):
     """The rule for the ends of the range."""
     _always_numpy: ClassVar[bool] = False
     """As in ``TileFunction``."""
+    _keeps_state: ClassVar[bool] = False
+    """Set on a private copy that its own ``prepare`` has changed, which is refused from then on."""
     _planned: ClassVar[Planned | None] = None
     """Set on the copy that ``_as_planned`` makes. Drivers then use it in place of ``prepare`` and ``_baseline``."""
 
@@ -99,7 +101,7 @@ class Check(abc.ABC, Generic[Prepared]):
             run: Its ``study`` and ``columns`` give the design. Its ``model`` and ``pred`` may be traced.
 
         Returns:
-            The plan that the other methods get: any pytree. By default, None.
+            The plan that the other methods get: any pytree. By default, None. Nothing may be stored on ``self``.
         """
         return None  # type: ignore[return-value]
 

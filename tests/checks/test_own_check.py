@@ -207,3 +207,25 @@ def test_a_jump_with_no_comparison_has_its_derivative(above):
         return jaxvpc.expected(model, design, statistic=lambda y: above(y).astype(float).mean(), key=KEY, count=400)
 
     assert float(jax.grad(share)(2.0)) == pytest.approx(scipy.stats.norm.pdf(1.8, 2.0, 0.5), rel=0.05)
+
+
+@pytest.mark.parametrize("place", ["self", "class", "outside"])
+def test_a_check_that_keeps_something_from_one_run_is_refused_every_time(study, place):
+    kept = {}
+
+    class Keeping(jaxvpc.Check):
+        def prepare(self, run):
+            if place == "outside":
+                kept["pred"] = run.pred
+            else:
+                setattr(self if place == "self" else type(self), "pred", run.pred)  # noqa: B010
+
+        def summarise(self, plan, data):
+            return jnp.mean(data.values / (kept["pred"] if place == "outside" else self.pred))
+
+    replicates = jaxvpc.Replicates(model_with(0.09), study, key=KEY, count=19)
+    for _ in range(2):
+        with pytest.raises(TypeError, match="prepare changes the check"):
+            jaxvpc.check(replicates, Keeping())
+    with pytest.raises(TypeError, match="prepare changes the check"):
+        jaxvpc.expected(model_with(0.09), study, statistic=Keeping(), key=KEY, count=19)

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from jaxvpc._numerics.arrays import is_concrete
 from jaxvpc._numerics.either import Either, namespace
+from jaxvpc._pinning.snapshot import Snapshot
 from jaxvpc.checks.base import Check, Evidence, Prepared, Verdict, summariser
 from jaxvpc.checks.statistics.custom import Custom
 from jaxvpc.errors import StudyError
@@ -56,7 +57,22 @@ def prepare(check: Check[Prepared], run: Run) -> Prepared:
         return check._planned.plan
     if design.truncated and not check.allows_absent_records:
         design.known_limits()  # Raises, with the way out.
-    return check.prepare(run.without_observations())
+    if type(check).prepare.__module__.startswith("jaxvpc."):
+        return check.prepare(run.without_observations())
+    # One private copy serves all equal checks, and kernels are filed under it. What it kept from one run would be
+    # compiled in, and then serve the next.
+    before = Snapshot(check)
+    try:
+        plan = check.prepare(run.without_observations())
+    finally:
+        if not before.holds_as(Snapshot(check)):
+            object.__setattr__(check, "_keeps_state", True)
+    if check._keeps_state:
+        raise TypeError(
+            f"{type(check).__name__}.prepare changes the check, its class or a global. Return what it works out "
+            "instead: summarise and compare get that as their plan."
+        )
+    return plan
 
 
 def weigh(check: Check[Prepared], run: Run) -> Evidence[Prepared]:
