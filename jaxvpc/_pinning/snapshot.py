@@ -84,6 +84,13 @@ class Snapshot(ComparedByValue):
         return value
 
 
+def state_of_copy(instance: object) -> Snapshot:
+    """All that a private copy's methods can read or write. A plain snapshot takes a copied class never to change."""
+    package = package_of(instance)
+    classes = [cls for cls in type(instance).__mro__ if is_users_class(cls, package)]
+    return Snapshot((getattr(instance, "__dict__", None), list(map(_definition, classes))), package)
+
+
 def changed_since(what: str) -> str:
     """The message for code that has changed and cannot be run as it was."""
     return (

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from jaxvpc._numerics.arrays import is_concrete
 from jaxvpc._numerics.either import Either, namespace
-from jaxvpc._pinning.snapshot import Snapshot
+from jaxvpc._pinning.snapshot import state_of_copy
 from jaxvpc.checks.base import Check, Evidence, Prepared, Verdict, summariser
 from jaxvpc.checks.statistics.custom import Custom
 from jaxvpc.errors import StudyError
@@ -61,11 +61,11 @@ def prepare(check: Check[Prepared], run: Run) -> Prepared:
         return check.prepare(run.without_observations())
     # One private copy serves all equal checks, and kernels are filed under it. What it kept from one run would be
     # compiled in, and then serve the next.
-    before = Snapshot(check)
+    before = state_of_copy(check)
     try:
         plan = check.prepare(run.without_observations())
     finally:
-        if not before.holds_as(Snapshot(check)):
+        if not before.has_same_content(state_of_copy(check)):
             object.__setattr__(check, "_keeps_state", True)
     if check._keeps_state:
         raise TypeError(
