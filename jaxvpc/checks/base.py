@@ -263,7 +263,8 @@ class Check(abc.ABC, Generic[Prepared]):
 
     def __init_subclass__(cls) -> None:
         # An inherited form would be that of the parent's summary, and no longer of this one.
-        if {"summarise", "summarise_tile", "cells"} & vars(cls).keys() and "differentiable" not in vars(cls):
+        inherits_form = "differentiable" not in vars(cls) and cls.differentiable is not Check.differentiable
+        if inherits_form and {"summarise", "summarise_tile", "cells"} & vars(cls).keys():
             cls.differentiable = Check.differentiable  # type: ignore[method-assign]
             cls._baseline = Check._baseline  # type: ignore[method-assign]
         super().__init_subclass__()
