@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxvpc.model.continuous import Proportional
-from jaxvpc.model.model import Model
+from jaxvpc.model.model import Covariates, Model
 from jaxvpc.model.normal import Normal
 from jaxvpc.pk.closed_forms import OneCompartment
 from jaxvpc.study.reading.read import read_study
@@ -46,9 +46,7 @@ def theophylline() -> Study:
     return _read("theophylline.csv")
 
 
-def _phenobarbital_individual(
-    theta: Mapping[str, Array], eta: Mapping[str, Array], cov: Mapping[str, Array]
-) -> OneCompartment:
+def _phenobarbital_individual(theta: Mapping[str, Array], eta: Mapping[str, Array], cov: Covariates) -> OneCompartment:
     low_apgar = jnp.where(cov["APGAR"] < 5, 1 + theta["apgar"], 1.0)
     return OneCompartment(
         cl=theta["cl"] * cov["WT"] * jnp.exp(eta["cl"]),

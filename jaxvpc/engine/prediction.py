@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -138,7 +138,7 @@ def _read_samples(model: Model, plan: Plan, eta: EtaColumns, models: ModelValues
     # To the walk, a replicate's own parameters are more effects, which all its subjects happen to share.
     varying = as_float(dict(eta)), jax.tree.map(lambda x: jnp.broadcast_to(x, (plan.subjects, *x.shape)), models)
     replicates = next((values.shape[1] for values in jax.tree.leaves(varying)), 1)
-    return walk(build, read, as_float(plan), varying, replicates)
+    return walk(build, read, as_float(plan), cast(tuple[Scalars, ModelValues], varying), replicates)
 
 
 def predict_packed(model: Model, plan: Plan, eta: EtaColumns, models: ModelValues = None) -> Packed:

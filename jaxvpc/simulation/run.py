@@ -189,7 +189,7 @@ class Run:
         centre, count = others.head(1).values()[0], np.full(len(self.study.dv), float(others.count))
         xp = namespace(centre)
         if others is self:
-            pooled = ~np.isnan(self.dv)
+            pooled = ~np.isnan(np.asarray(self.dv))
             centre, count = np.where(pooled, self.dv, centre), count + pooled
         total, squares = others.total(TileFunction(_sums_about, centre, takes_numpy=True), censored=False)
         return xp.sqrt(xp.maximum(squares - total**2 / count, 0) / (count - 1))

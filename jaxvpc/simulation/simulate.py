@@ -85,7 +85,7 @@ def _simulate_in_tiles(simulator: "Simulator", keys: Keys, size: int) -> Float[A
 
 def numbered(key: Key[Array, ""], start: Integer[ArrayLike, ""], size: int) -> tuple[Keys, Indices]:
     """The keys and numbers of the tile of replicates that begins at number ``start``."""
-    indices = start + jnp.arange(size, dtype=jnp.uint32)
+    indices = jnp.arange(size, dtype=jnp.uint32) + start
     return jax_fold_in(key, indices), indices
 
 

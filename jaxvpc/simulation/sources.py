@@ -182,7 +182,8 @@ class Simulated(Source):
         arrays, rest = eqx.partition((one, self.key), eqx.is_array)
 
         def replicate(number: UInt32[Array, ""], arrays: tuple[Simulator, Array]) -> DataSet:
-            return simulate_tile(number, *eqx.combine(arrays, rest), 1, self.residuals)
+            simulator, key = eqx.combine(arrays, rest)
+            return simulate_tile(number, simulator, key, 1, self.residuals)
 
         program = fingerprint(jax.jit(replicate, keep_unused=True), np.uint32(0), arrays)
         if program is None:

@@ -117,4 +117,5 @@ def _tile(
         data = simulate_tile(number, source.simulator, source.key, source.size, source.residuals)
     places = start + jnp.arange(source.size, dtype=jnp.int32)
     counted = places < source.count
-    return data if censoring is None else censoring(data), jnp.where(counted, places, -1), (data.failed & counted).any()
+    failed = jnp.any(data.failed & counted)
+    return data if censoring is None else censoring(data), jnp.where(counted, places, -1), failed

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
@@ -171,9 +171,11 @@ def _batched(check: Check, replicates: Replicates, y: DataSets) -> Callable[[int
 
 
 def _as_p_values(result: object) -> Mapping[str, float | None]:
-    tests = result if isinstance(result, Mapping) else {"": getattr(result, "p_value", result)}
+    """From what a user's function returned."""
+    named = result if isinstance(result, Mapping) else {"": getattr(result, "p_value", result)}
+    tests = cast(Mapping[str, float | None], named)
     for p in tests.values():
-        is_number = isinstance(p, Real | jax.Array) and not isinstance(p, bool) and not np.ndim(p)  # type: ignore[arg-type]
+        is_number = isinstance(p, Real | jax.Array) and not isinstance(p, bool) and not np.ndim(p)
         if p is not None and (not is_number or p < 0 or p > 1):
             raise TypeError(
                 f"A check returned {type(p).__name__} {p!s:.40}, and not a p-value. Wrap a function of y in Custom."

@@ -100,7 +100,7 @@ def _run(
     target, count = resolve(target, model, study), require_count("count", count, MAX_COUNT)
     if uncertainty is not None and not is_concrete(model):
         raise TypeError("uncertainty= is worked out around the model's values, so those cannot be traced.")
-    if check.needs_observations and is_concrete(study.dv) and np.isnan(study.dv).all():
+    if check.needs_observations and is_concrete(study.dv) and np.isnan(np.asarray(study.dv)).all():
         study.require_observations()
 
     def traced(model: Model) -> PyTree:

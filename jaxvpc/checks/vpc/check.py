@@ -122,7 +122,8 @@ class VPCCheck(VPCOptions, TileCheck[VPCPlan]):
     def result(self, evidence: Evidence[VPCPlan], description: VPCBands) -> VPC:
         run, plan, (tested, shaded) = evidence.run, evidence.plan, evidence.replicated
         options = {field.name: getattr(self, field.name) for field in fields(VPCOptions)}
-        settings = VPCSettings(**options | {"stratify": plan.stratify}, count=run.count, target=run.source.label)
+        options["stratify"] = plan.stratify
+        settings = VPCSettings(**options, count=run.count, target=run.source.label)
         result = tabulate(settings, run, plan, description, tested, tested if shaded is None else shaded, self)
         baseline = Baseline(None, np.asarray(description.observed), result.deviations)
         return replace(result, _check=self._as_planned(Planned(run.study.design, plan, baseline)))

@@ -179,7 +179,7 @@ def tabulate(
         tables.get("proportions"),
         tables.get("censored"),
         points.assign(x=plan.x[order], y=y, side=side).sort_index(),
-        None if np.isnan(bands.p_value) else float(bands.p_value),
+        None if np.isnan(float(bands.p_value)) else float(bands.p_value),
         plan.left_out,
         int(np.isnan(tested).sum()),
         run.source.endpoint,
