@@ -117,6 +117,8 @@ class _Recorder(pickle.Pickler):
         if package_of(kind) == "jaxvpc" and kind.__eq__ is object.__eq__:
             # Such as a study's design, or the formulas of a control stream. They are large, and never change.
             return value is not self.root
+        if isinstance(value, FunctionType) and _is_our_method(value):
+            return True
         if kind is np.ndarray or is_users_class(kind, self.own_package):
             return False
         # What a library defines, such as jnp.exp or a sentinel, as against what it makes, such as jax.vmap(f).
@@ -241,6 +243,15 @@ class _Recorder(pickle.Pickler):
             absent_iterators = (None,) * (5 - len(reduction))
             return *reduction, *absent_iterators, set_state
         return reduction
+
+
+def _is_our_method(function: FunctionType) -> bool:
+    """Whether this very function belongs to one of this library's classes, and so never changes."""
+    owner, _, name = function.__qualname__.rpartition(".")
+    if package_of(function) != "jaxvpc" or not owner:
+        return False
+    cls = getattr(sys.modules.get(function.__module__), owner, None)
+    return isinstance(cls, type) and vars(cls).get(name) is function
 
 
 def _reduction(value: object) -> Reduction | str:
