@@ -10,6 +10,7 @@ import pytest
 from . import shapes
 
 # Shape annotations are checked at run time here, and only here.
+jaxtyping.jaxtyped = shapes.only_where_shaped(jaxtyping.jaxtyped)
 with jaxtyping.install_import_hook("jaxvpc", f"{shapes.__name__}.check_shapes"):
     import jaxvpc  # noqa: F401
 

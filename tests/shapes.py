@@ -1,4 +1,4 @@
-"""The run-time check of shape annotations, which ``conftest`` puts on every function and class of the library."""
+"""The run-time check of shape annotations, which ``conftest`` puts on the whole library."""
 
 import inspect
 import typing
@@ -23,3 +23,20 @@ def check_shapes(function):
     hints = inspect.get_annotations(function)
     function.__annotations__ = {name: hint for name, hint in hints.items() if _names_an_array(hint)}
     return _CHECKED(function) if function.__annotations__ else function
+
+
+def only_where_shaped(jaxtyped):
+    """``jaxtyping.jaxtyped``, for the import hook, which would otherwise slow every function of the library."""
+
+    def decorator(*arguments, **options):
+        if arguments:
+            return jaxtyped(*arguments, **options)
+
+        def decorate(target):
+            hints = getattr(target, "__annotations__", {}).values()
+            shaped = not inspect.isfunction(target) or any(map(_names_an_array, hints))
+            return jaxtyped(**options)(target) if shaped else target
+
+        return decorate
+
+    return decorator
