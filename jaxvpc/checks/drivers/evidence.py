@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from jaxvpc._numerics.arrays import is_concrete
 from jaxvpc._numerics.either import Either, namespace
+from jaxvpc._pinning.ownership import package_of
 from jaxvpc._pinning.snapshot import state_of_copy
 from jaxvpc.checks.base import Check, Evidence, Prepared, Verdict, summariser
 from jaxvpc.checks.statistics.custom import Custom
@@ -57,7 +58,7 @@ def prepare(check: Check[Prepared], run: Run) -> Prepared:
         return check._planned.plan
     if design.truncated and not check.allows_absent_records:
         design.known_limits()  # Raises, with the way out.
-    if type(check).prepare.__module__.startswith("jaxvpc."):
+    if package_of(type(check).prepare) == "jaxvpc":
         return check.prepare(run.without_observations())
     # One private copy serves all equal checks, and kernels are filed under it. What it kept from one run would be
     # compiled in, and then serve the next.
