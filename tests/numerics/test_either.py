@@ -72,13 +72,12 @@ def ranks(values):
 @given(seed=SEEDS, size=st.sampled_from([2, 30]))
 def test_p_values_are_the_exact_shares(form, seed, size):
     values = awkward(seed, (size, 3))
-    shares, lengths, p, at_most = run(form, ranks, values)
+    shares, lengths, p = run(form, ranks, values)
     for side, found in shares.items():
         assert_same(found, shares_by_pairs(values, side))
     expected = as_extreme_by_pairs(values) / size
     assert_same(lengths, expected)
     assert_same(p, np.nan if np.isnan(values[0]).all() else expected[0])
-    assert_same(at_most, np.where(np.isnan(values[:, 0]), np.nan, (values[:, 0] <= values[:, :1]).mean(axis=1)))
 
 
 @FORMS
