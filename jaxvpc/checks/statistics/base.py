@@ -13,6 +13,7 @@ from jaxtyping import Float, Int, PyTree
 from jaxvpc._numerics.either import Either, namespace
 from jaxvpc._numerics.ranks import Alternative
 from jaxvpc._numerics.segments import sum_within
+from jaxvpc._pinning.ownership import package_of
 from jaxvpc.checks.base import Evidence, TileCheck
 from jaxvpc.checks.individuals.estimates import given_or_estimated
 from jaxvpc.checks.ranges import CheckResult, Ranges
@@ -140,7 +141,7 @@ class Statistic(TileCheck[StatisticPlan]):
 
     @property
     def _reduces_with_users_code(self) -> bool:
-        return not type(self).reduce.__module__.startswith("jaxvpc.")
+        return package_of(type(self).reduce) != "jaxvpc"
 
     def _group_of_cells(self, units: Units) -> Int[np.ndarray, " cell"]:
         """The row of ``units.groups`` that each cell is of."""
