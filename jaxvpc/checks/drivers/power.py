@@ -150,8 +150,8 @@ def _p_values(test: Test, replicates: Replicates, y: DataSets) -> dict[str, Floa
     def work(index: int) -> dict[str, Float[np.ndarray, "1"]]:
         return {name: np.array([np.nan if p is None else p], float) for name, p in of_one(index).items()}
 
-    # A user's function starts threads of its own whenever it runs the replicates.
-    threads = cores() if isinstance(test, Check) else 1
+    # Threads pay only where each comparison works on large NumPy arrays, which frees Python's lock.
+    threads = cores() if isinstance(test, Check) and test._always_numpy else 1
     return run_tiles(work, count=len(y), tile=1, devices=[chosen_device()] * threads, progress=False)
 
 
